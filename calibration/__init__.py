@@ -1,0 +1,1 @@
+"""Reserved for INT8 ranges and Q/DQ placement, which diffdet does not have yet."""
