@@ -1,0 +1,1 @@
+"""Images, label files, result files and drawing."""

@@ -1,0 +1,39 @@
+"""What a detector finds in one image."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..geometry import corners
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """Detections in pixels of the original image, best first."""
+
+    boxes: np.ndarray
+    """(n, 5) float32: cx, cy, w, h and the angle in radians, clockwise, in [-pi/2, pi/2); w >= h."""
+    scores: np.ndarray
+    """(n,) float32, descending."""
+    labels: np.ndarray
+    """(n,) indices into `classes`."""
+    classes: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    @property
+    def corners(self) -> np.ndarray:
+        """(n, 4, 2), clockwise on screen."""
+        return corners(self.boxes)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.classes[label] for label in self.labels]
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """One JSON-ready dictionary per detection."""
+        numbers = (np.round(x.astype(float), 5).tolist() for x in (self.scores, self.boxes, self.corners))
+        rows = zip(self.names, *numbers, strict=True)
+        return [dict(zip(("class", "score", "box", "corners"), row, strict=True)) for row in rows]

@@ -1,0 +1,74 @@
+"""Exact intersection over union of oriented boxes.
+
+Clamping a closed curve into a rectangle leaves a curve that encloses exactly their intersection.
+So, in one box's frame, the area is the integral of clamp(x) d clamp(y) along the other's four
+edges. No vertices are collected or sorted: the result is continuous where edges coincide, and
+differentiable for training.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .arrays import Array, columns, namespace
+from .boxes import as_boxes, corners
+
+_TINY = 1e-9
+_PAIRS_AT_ONCE = 1 << 18
+
+
+def intersection(a: Array, b: Array) -> Array:
+    """The area shared by boxes a and b, pair by pair. Both are (..., 5), of one shape."""
+    xp = namespace(a)
+    dx, dy, cos, sin = a[..., 0] - b[..., 0], a[..., 1] - b[..., 1], xp.cos(b[..., 4]), xp.sin(b[..., 4])
+    relative = [dx * cos + dy * sin, dy * cos - dx * sin, a[..., 2], a[..., 3], a[..., 4] - b[..., 4]]
+    x0, y0 = columns(corners(xp.stack(relative, -1)))  # (..., 4)
+    x1, y1 = xp.roll(x0, -1, -1), xp.roll(y0, -1, -1)
+    half_w, half_h = b[..., 2:3] / 2, b[..., 3:4] / 2
+
+    # The part of each edge that lies between b's top and bottom.
+    top, bottom = xp.clip(y0, -half_h, half_h), xp.clip(y1, -half_h, half_h)
+    rise = xp.where(abs(y1 - y0) > _TINY, y1 - y0, 1.0)
+    start = x0 + (x1 - x0) * xp.clip((top - y0) / rise, 0, 1)
+    end = x0 + (x1 - x0) * xp.clip((bottom - y0) / rise, 0, 1)
+
+    # Along it, clamp(x) stays at `first`, then runs straight to `last`, then stays there.
+    first, last = xp.clip(start, -half_w, half_w), xp.clip(end, -half_w, half_w)
+    run = xp.where(abs(end - start) > _TINY, end - start, 1.0)
+    middle = (xp.clip((first - start) / run, 0, 1) + xp.clip((last - start) / run, 0, 1)) / 2
+    return ((last + (first - last) * middle) * (bottom - top)).sum(-1)
+
+
+def paired_iou(a: Array, b: Array) -> Array:
+    """IoU of boxes a and b, pair by pair. A box without area overlaps nothing."""
+    xp = namespace(a)
+    area_a, area_b = a[..., 2] * a[..., 3], b[..., 2] * b[..., 3]
+    shared = xp.minimum(xp.clip(intersection(a, b), 0, None), xp.minimum(area_a, area_b))
+    union = area_a + area_b - shared
+    return shared / xp.where(union > 0, union, 1.0)
+
+
+def may_overlap(a: Array, b: Array) -> Array:
+    """Whether the upright hulls of boxes (..., n, 5) and (..., m, 5) meet, as (..., n, m)."""
+    xp = namespace(a)
+
+    def reach(boxes: Array) -> tuple[Array, Array]:
+        _, _, w, h, angle = columns(boxes)
+        cos, sin = abs(xp.cos(angle)), abs(xp.sin(angle))
+        return (w * cos + h * sin) / 2, (w * sin + h * cos) / 2
+
+    near_x, near_y = (
+        abs(a[..., :, None, axis] - b[..., None, :, axis]) < of_a[..., :, None] + of_b[..., None, :]
+        for axis, (of_a, of_b) in enumerate(zip(reach(a), reach(b), strict=True))
+    )
+    return near_x & near_y
+
+
+def iou(a: ArrayLike, b: ArrayLike) -> np.ndarray:
+    """Exact IoU of every pair: (n, 5) and (m, 5) give (n, m), in float64."""
+    a, b = as_boxes(a), as_boxes(b)
+    result = np.zeros((len(a), len(b)))
+    chunk = max(1, _PAIRS_AT_ONCE // max(1, len(b)))
+    for start in range(0, len(a), chunk):
+        rows, cols = np.nonzero(may_overlap(a[start : start + chunk], b))
+        result[start + rows, cols] = paired_iou(a[start + rows], b[cols])
+    return result

@@ -1,0 +1,63 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from diffdet.engine import gpu
+from diffdet.engine.bundle import BUILTIN
+from diffdet.plugins import native
+from hypothesis import settings
+from support import needs
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+SHARED = Path(os.environ.get("DIFFDET_SHARED", Path(__file__).parents[2] / "shared"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu.gpu_name():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    needs(SHARED.is_dir(), f"the reference data in {SHARED}")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def ops(shared):
+    return dict(np.load(shared / "parity" / "ops.npz"))
+
+
+@pytest.fixture(scope="session")
+def library():
+    if not native.is_built():
+        assert not shutil.which("nvcc"), "nvcc is present, so installing should have built the native library"
+        pytest.skip("needs the native library, which needs nvcc")
+
+
+@pytest.fixture
+def bundle_copy(tmp_path):
+    """The built-in bundle, somewhere else and free to damage."""
+    return Path(shutil.copytree(BUILTIN, tmp_path / "bundle"))
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run the command line in this process: exit code, stdout, stderr."""
+    from diffdet.cli import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return code, *capfd.readouterr()
+
+    return run
