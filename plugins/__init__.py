@@ -1,0 +1,1 @@
+"""CUDA kernels, their TensorRT plugins and the Python loader."""

@@ -1,0 +1,136 @@
+// The arithmetic of multi-level rotated RoIAlign, for the host and the device alike.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "common.cuh"
+
+namespace diffdet {
+
+constexpr int kField = 8;  // channels handled together: 16 bytes of FP16, and one RiRoIAlign field
+
+// A box on the level that it pools from, in cells.
+struct Roi {
+  const void* data;
+  size_t first_cell;  // of the box's image
+  int height, width, across, down;  // the last two count samples per bin
+  float x, y, w, h, cos, sin, angle;
+
+  DIFFDET_SHARED int samples() const { return across * down; }
+};
+
+// One bilinear sample: four cells of the image and their share of the bin.
+struct alignas(16) Taps {
+  int cell[4];
+  float weight[4];
+};
+
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T value[N];
+};
+
+DIFFDET_SHARED Roi place(const DiffdetRoiAlign& args, int index) {
+  const Box box = reinterpret_cast<const Box*>(args.boxes)[index];
+  const float scale = sqrtf(box.w * box.h) / args.finest + 1e-6f;
+  DiffdetLevel level = args.levels[0];
+#pragma unroll  // a run-time index would copy the arguments to local memory
+  for (int i = 1; i < DIFFDET_MAX_LEVELS; ++i)
+    if (i < args.level_count && scale >= float(1 << i)) level = args.levels[i];
+
+  Roi roi;
+  roi.data = level.data;
+  roi.first_cell = size_t(index / args.boxes_per_image) * level.height * level.width;
+  roi.height = level.height;
+  roi.width = level.width;
+  roi.x = box.cx / level.stride - 0.5f;
+  roi.y = box.cy / level.stride - 0.5f;
+  roi.w = box.w / level.stride;
+  roi.h = box.h / level.stride;
+  roi.cos = cosf(box.angle);
+  roi.sin = sinf(box.angle);
+  roi.angle = box.angle;
+  roi.across = args.samples ? args.samples : int(clamp(ceilf(roi.w / args.bins), 0, DIFFDET_MAX_SAMPLES));
+  roi.down = args.samples ? args.samples : int(clamp(ceilf(roi.h / args.bins), 0, DIFFDET_MAX_SAMPLES));
+  return roi;
+}
+
+// Up to a cell past the edge repeats the edge; beyond that a sample is zero.
+DIFFDET_SHARED Taps locate(const Roi& roi, int bins, int bin, int sample) {
+  const float u = ((bin % bins + (sample % roi.across + 0.5f) / roi.across) / bins - 0.5f) * roi.w;
+  const float v = ((bin / bins + (sample / roi.across + 0.5f) / roi.down) / bins - 0.5f) * roi.h;
+  float x = roi.x + u * roi.cos - v * roi.sin;
+  float y = roi.y + u * roi.sin + v * roi.cos;
+  const bool inside = x >= -1 && x <= roi.width && y >= -1 && y <= roi.height;
+  const float share = inside ? 1.0f / roi.samples() : 0.0f;
+  x = clamp(x, 0, roi.width - 1);
+  y = clamp(y, 0, roi.height - 1);
+  const int left = int(x), top = int(y);
+  const int right = left + 1 < roi.width, below = top + 1 < roi.height ? roi.width : 0;
+  const int cell = top * roi.width + left;
+  const float fx = x - left, upper = (1 - (y - top)) * share, lower = (y - top) * share;
+  return {{cell, cell + right, cell + below, cell + below + right},
+          {upper * (1 - fx), upper * fx, lower * (1 - fx), lower * fx}};
+}
+
+// `column` points at the wanted channels of the image's first cell.
+template <typename T, int N>
+DIFFDET_SHARED void accumulate(float (&sum)[N], const Taps& taps, const Pack<T, N>* column, int packs) {
+#pragma unroll
+  for (int tap = 0; tap < 4; ++tap) {
+    const Pack<T, N> pack = column[size_t(taps.cell[tap]) * packs];
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i] += taps.weight[tap] * float(pack.value[i]);
+  }
+}
+
+// RiRoIAlign: output rotation o reads input rotation o - angle / 45 degrees, cyclically.
+DIFFDET_SHARED void align_orientation(float (&field)[kField], float angle) {
+  const float turns = -angle * (kField / 6.283185307f), whole = floorf(turns), rest = turns - whole;
+  const int shift = int(clamp(whole, -1e6f, 1e6f)) & (kField - 1);
+  float moved[kField];
+#pragma unroll
+  for (int bit = 1; bit < kField; bit *= 2) {  // a barrel shift keeps the field in registers
+#pragma unroll
+    for (int i = 0; i < kField; ++i) moved[i] = field[(i + bit) % kField];
+#pragma unroll
+    for (int i = 0; i < kField; ++i) field[i] = shift & bit ? moved[i] : field[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kField; ++i) moved[i] = (1 - rest) * field[i] + rest * field[(i + 1) % kField];
+#pragma unroll
+  for (int i = 0; i < kField; ++i) field[i] = moved[i];
+}
+
+template <typename T, int N>
+DIFFDET_SHARED Pack<T, N> finish(float (&sum)[N], int orientations, float angle) {
+  if constexpr (N == kField)
+    if (orientations == kField) align_orientation(sum, angle);
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.value[i] = T(sum[i]);
+  return pack;
+}
+
+// Whether channels can move a field at a time, in 16-byte accesses.
+inline bool has_fields(const DiffdetRoiAlign& args) {
+  uintptr_t addresses = reinterpret_cast<uintptr_t>(args.output);
+  for (int i = 0; i < args.level_count; ++i) addresses |= reinterpret_cast<uintptr_t>(args.levels[i].data);
+  return args.channels % kField == 0 && addresses % 16 == 0;
+}
+
+inline const char* invalid(const DiffdetRoiAlign& args) {
+  if (args.level_count < 1 || args.level_count > DIFFDET_MAX_LEVELS) return "there must be 1 to 6 levels";
+  for (int i = 0; i < args.level_count; ++i)
+    if (args.levels[i].height < 1 || args.levels[i].width < 1 || !(args.levels[i].stride > 0))
+      return "every level needs a positive size and stride";
+  if (args.batch < 0 || args.boxes_per_image < 0 || args.channels < 1) return "a count is out of range";
+  if (args.bins < 1 || args.bins > 64) return "bins must be 1 to 64";
+  if (args.samples < 0 || args.samples > DIFFDET_MAX_SAMPLES) return "samples must be 0 to 256";
+  if (!(args.finest > 0)) return "finest must be positive";
+  if (args.orientations != 1 && !(args.orientations == kField && has_fields(args)))
+    return "orientations must be 1, or 8 with whole fields of channels at 16-byte addresses";
+  return nullptr;
+}
+
+}  // namespace diffdet
