@@ -1,0 +1,63 @@
+"""diffdet's own checkpoints: safetensors files that carry their model's specification."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ..errors import DiffdetError, first_line
+from .rediffdet import ReDiffDet
+from .spec import ModelSpec
+
+FORMAT = 1
+WEIGHTS_FILE = "model.safetensors"
+_TRAINER = "trainer."
+
+
+@dataclass
+class Checkpoint:
+    """A model and, part-way through training, what the trainer needs to go on."""
+
+    model: ReDiffDet
+    progress: dict[str, Any] = field(default_factory=dict)
+    trainer: dict[str, Tensor] = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        tensors = {**self.model.state_dict(), **{_TRAINER + key: value for key, value in self.trainer.items()}}
+        header = {"format": FORMAT, "spec": asdict(self.model.spec), "progress": self.progress}
+        return save({key: _compact(value) for key, value in tensors.items()}, {"diffdet": json.dumps(header)})
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        """Read a checkpoint file, or the weights in a bundle or a finished training folder."""
+        path = path / WEIGHTS_FILE if path.is_dir() else path
+        if not path.is_file():
+            raise DiffdetError(f"the checkpoint {path} does not exist; check the path")
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads((file.metadata() or {})["diffdet"])
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            if header["format"] != FORMAT:
+                raise DiffdetError(f"{path} has checkpoint format {header['format']}; upgrade diffdet to read it")
+            model = ReDiffDet(ModelSpec.from_dict(header["spec"]))
+            trainer = {
+                key.removeprefix(_TRAINER): tensors.pop(key) for key in list(tensors) if key.startswith(_TRAINER)
+            }
+            model.load_state_dict(tensors)
+        except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise DiffdetError(
+                f"{path} is damaged or not a diffdet checkpoint ({first_line(error)}); use a file from 'diffdet train'"
+            ) from error
+        return cls(model.eval(), header["progress"], trainer)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """Store as float16 whatever float16 holds exactly."""
+    tensor = tensor.detach().cpu().contiguous()
+    exact = tensor.dtype == torch.float32 and torch.equal(tensor.half().float(), tensor)
+    return tensor.half() if exact else tensor

@@ -1,0 +1,59 @@
+"""ReDiffDet's conditional encoder: dense guesses that say where the noise is placed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .coders import from_cells
+from .stage import PRIOR_LOGIT
+
+
+class Dense(NamedTuple):
+    """One guess per cell."""
+
+    logits: Tensor  # (batch, cells, classes)
+    outputs: Tensor  # (batch, cells, 5), for `from_cells`
+    cells: Tensor  # (cells, 3): x, y, stride
+
+
+def _cells(feature: Tensor, stride: int) -> Tensor:
+    rows, cols = ((torch.arange(n, device=feature.device).float() + 0.5) * stride for n in feature.shape[2:])
+    y, x = torch.meshgrid(rows, cols, indexing="ij")
+    return torch.stack([x, y, torch.full_like(x, stride)], -1).flatten(0, 1)
+
+
+class ConditionalEncoder(nn.Module):
+    """A score branch and a box branch, shared by all levels."""
+
+    def __init__(self, channels: int, classes: int, strides: Sequence[int]) -> None:
+        super().__init__()
+        self.strides = strides
+        self.tower = nn.Sequential(
+            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.ReLU(),
+        )
+        self.classify = nn.Linear(channels, classes)
+        self.regress = nn.Linear(channels, 5)
+        nn.init.constant_(self.classify.bias, PRIOR_LOGIT)
+
+    def forward(self, maps: Sequence[Tensor]) -> Dense:
+        features = torch.cat([self.tower(m).permute(0, 2, 3, 1).flatten(1, 2) for m in maps], 1)
+        cells = torch.cat([_cells(m, stride) for m, stride in zip(maps, self.strides, strict=True)])
+        return Dense(self.classify(features).float(), self.regress(features).float(), cells)
+
+
+def best_boxes(dense: Dense, size: Tensor, count: int) -> Tensor:
+    """The `count` best guesses (batch, count, 5), best first, preferring cells that touch the image."""
+    corner = dense.cells[:, :2] - dense.cells[:, 2:] / 2
+    real = (corner[:, 0] < size[:, 1:]) & (corner[:, 1] < size[:, :1])
+    scores = torch.where(real, dense.logits.amax(-1), -1e4)
+    # A small image has fewer cells than `count`. Fillers keep K fixed, and lead back to real cells.
+    fillers = -2e4 - torch.arange(count, device=scores.device).float().expand(scores.shape[0], -1)
+    chosen = torch.cat([scores, fillers], 1).topk(count).indices % scores.new_full(
+        (), scores.shape[1], dtype=torch.long
+    )
+    return from_cells(dense.cells[chosen], dense.outputs.gather(1, chosen[..., None].expand(-1, -1, 5)))

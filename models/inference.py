@@ -1,0 +1,70 @@
+"""Rewrites of a trained network that keep its function and make it faster or smaller."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
+
+from .rediffdet import ReDiffDet
+
+
+@torch.no_grad()
+def _convolutions_with_norms(model: ReDiffDet) -> list[tuple[nn.Conv2d, str]]:
+    """Each convolution whose output goes straight into a plain batch norm, with that norm's name."""
+    made: list[tuple[Tensor, nn.Conv2d]] = []
+    pairs: list[tuple[nn.Conv2d, str]] = []
+    names = {module: name for name, module in model.named_modules()}
+
+    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(module, nn.Conv2d):
+            made[:] = [(output, module)]
+        elif made and made[0][0] is inputs[0]:
+            pairs.append((made[0][1], names[module]))
+
+    hooks = [m.register_forward_hook(watch) for m in names if type(m) in (nn.Conv2d, nn.BatchNorm2d)]
+    model.eval().pyramid(torch.zeros(1, 64, 64, 3, dtype=torch.uint8), torch.ones(1, 2))
+    for hook in hooks:
+        hook.remove()
+    return pairs
+
+
+def fold_norms(model: ReDiffDet) -> None:
+    """Fold batch norms into the convolutions before them."""
+    for conv, name in _convolutions_with_norms(model):
+        norm = model.get_submodule(name)
+        statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+        conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
+        model.set_submodule(name, nn.Identity())
+
+
+@torch.no_grad()
+def round_weights(model: ReDiffDet) -> None:
+    """Round every matrix and filter to FP16 values, in a form that folding leaves as it is.
+
+    Each norm's scale moves into its convolution first, so that the checkpoint and the folded graph
+    hold the same numbers. The norms stay, for fine-tuning.
+    """
+    for conv, name in _convolutions_with_norms(model):
+        norm = model.get_submodule(name)
+        assert isinstance(norm, nn.BatchNorm2d) and norm.running_var is not None and norm.running_mean is not None
+        scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+        conv.weight *= scale[:, None, None, None]
+        if conv.bias is not None:
+            conv.bias *= scale
+        norm.running_mean *= scale
+        norm.running_var *= scale**2
+        norm.weight.copy_((norm.running_var + norm.eps).sqrt())
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.copy_(parameter.half())
+
+
+def prepare(model: ReDiffDet, device: str, precision: str) -> ReDiffDet:
+    """Make `model` ready for inference, in place. Geometry stays in float32 at any `precision`."""
+    fold_norms(model)
+    model.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            continue  # runs on FP16 inputs with FP32 statistics
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.data.to(torch.float16 if precision == "fp16" else torch.float32)
+    return model

@@ -1,0 +1,107 @@
+"""The refinement stage that every family shares, and the time embedding that modulates it."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .spec import StageSpec
+
+PRIOR_LOGIT = -math.log(99)
+"""Class layers start at a probability of 0.01."""
+
+
+class TimeEmbedding(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        half = width // 2
+        self.register_buffer("frequencies", 10000.0 ** -(torch.arange(half) / (half - 1)), persistent=False)
+        self.expand = nn.Linear(width, 4 * width)
+        self.mix = nn.Linear(4 * width, 4 * width)
+
+    def forward(self, time: Tensor) -> Tensor:
+        """Timesteps (batch,) to (batch, 4 * width)."""
+        phases = time[:, None] * self.frequencies
+        waves = torch.cat([phases.sin(), phases.cos()], -1).to(self.expand.weight.dtype)
+        return self.mix(F.gelu(self.expand(waves)))
+
+
+class SelfAttention(nn.Module):
+    """Attention among one image's boxes."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in self.qkv(features).chunk(3, -1))
+        return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+class Interaction(nn.Module):
+    """Each box filters its own RoI with two matrices predicted from its features."""
+
+    def __init__(self, width: int, dynamic: int, bins: int) -> None:
+        super().__init__()
+        self.kernels = nn.Linear(width, 2 * width * dynamic)
+        # Every box starts with nearly the same matrices. Random ones would scramble each RoI differently.
+        nn.init.normal_(self.kernels.weight, std=0.01)
+        nn.init.normal_(self.kernels.bias)
+        self.narrow_norm = nn.LayerNorm(dynamic)
+        self.wide_norm = nn.LayerNorm(width)
+        self.reduce = nn.Linear(bins**2 * width, width)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, features: Tensor, rois: Tensor) -> Tensor:
+        """features (batch, n, width) and rois (batch, n, bins^2, width) to (batch, n, width)."""
+        width = features.shape[-1]
+        narrow, widen = self.kernels(features.flatten(0, 1)).chunk(2, -1)
+        x = F.relu(self.narrow_norm(rois.flatten(0, 1) @ narrow.unflatten(-1, (width, -1))))
+        x = F.relu(self.wide_norm(x @ widen.unflatten(-1, (-1, width))))
+        return F.relu(self.norm(self.reduce(x.flatten(1)))).view_as(features)
+
+
+def _tower(width: int, layers: int, last: nn.Linear) -> nn.Sequential:
+    blocks = [(nn.Linear(width, width, bias=False), nn.LayerNorm(width), nn.ReLU()) for _ in range(layers)]
+    return nn.Sequential(*(layer for block in blocks for layer in block), last)
+
+
+class Stage(nn.Module):
+    """Attention, instance interaction and a feed-forward block, with towers for classes and boxes.
+
+    A family applies `classify` and `regress` to the modulated features, so it pays only for the
+    towers whose results it uses.
+    """
+
+    def __init__(self, spec: StageSpec, bins: int, classes: int, deltas: int) -> None:
+        super().__init__()
+        width = spec.width
+        self.attention = SelfAttention(width, spec.heads)
+        self.interaction = Interaction(width, spec.dynamic, bins)
+        self.feedforward = nn.Sequential(
+            nn.Linear(width, spec.feedforward), nn.ReLU(), nn.Linear(spec.feedforward, width)
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.modulation = nn.Linear(4 * width, 2 * width)
+        nn.init.zeros_(self.modulation.weight)
+        nn.init.zeros_(self.modulation.bias)
+        logits, offsets = nn.Linear(width, classes), nn.Linear(width, deltas)
+        nn.init.constant_(logits.bias, PRIOR_LOGIT)
+        nn.init.normal_(offsets.weight, std=1e-3)
+        nn.init.zeros_(offsets.bias)
+        self.classify = _tower(width, spec.class_layers, logits)
+        self.regress = _tower(width, spec.box_layers, offsets)
+
+    def forward(self, rois: Tensor, features: Tensor | None, time: Tensor) -> tuple[Tensor, Tensor]:
+        """The next stage's features (batch, n, width), and the same modulated by time."""
+        f = rois.mean(2) if features is None else features
+        f = self.norms[0](f + self.attention(f))
+        f = self.norms[1](f + self.interaction(f, rois))
+        f = self.norms[2](f + self.feedforward(f))
+        scale, shift = self.modulation(F.silu(time))[:, None].chunk(2, -1)
+        return f, f * (1 + scale) + shift

@@ -1,0 +1,142 @@
+"""The training loop, with periodic checkpoints and exact resumption."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import cv2
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from ..data.files import write_bytes
+from ..data.labels import Sample
+from ..errors import DiffdetError
+from ..models.checkpoint import WEIGHTS_FILE, Checkpoint
+from ..models.rediffdet import ReDiffDet
+from ..models.spec import ModelSpec
+from .augment import Batch, Batches
+from .objective import objective
+from .presets import Recipe
+from .start import freeze, initial_model
+
+log = logging.getLogger(__name__)
+CHECKPOINT_FILE = "checkpoint.safetensors"
+_REPORT_EVERY = 100
+
+
+def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, recipe.rate, fused=True)
+
+
+def _moments(optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+    return {f"{i}.{name}": t for i, state in optimizer.state_dict()["state"].items() for name, t in state.items()}
+
+
+def _restore(optimizer: torch.optim.Optimizer, moments: dict[str, torch.Tensor]) -> None:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for key, saved in moments.items():
+        index, name = key.split(".")
+        parameter = parameters[int(index)]
+        # The fused optimiser needs each moment laid out in memory as its parameter is.
+        blank = torch.empty_like(parameter) if saved.ndim else parameter.new_empty(())
+        optimizer.state[parameter][name] = blank.copy_(saved)
+
+
+def _fingerprint(samples: Sequence[Sample]) -> str:
+    digest = hashlib.sha256()
+    for sample in samples:
+        digest.update(repr((sample.image.name, sample.names, sample.difficult.tolist())).encode())
+    return digest.hexdigest()
+
+
+def _resume(path: Path, spec: ModelSpec, settings: dict[str, object]) -> Checkpoint:
+    saved = Checkpoint.read(path)
+    before, now = {**asdict(saved.model.spec), **saved.progress}, {**asdict(spec), **settings}
+    if changed := [key for key in now if before.get(key) != now[key]]:
+        raise DiffdetError(f"{path} was trained with other {', '.join(changed)}; repeat its command or use a new --out")
+    return saved
+
+
+def _one_thread(_worker: int) -> None:
+    cv2.setNumThreads(0)
+
+
+def train(
+    samples: Sequence[Sample],
+    spec: ModelSpec,
+    recipe: Recipe,
+    out: Path,
+    *,
+    device: torch.device,
+    init: ReDiffDet | None = None,
+    resume: bool = False,
+    workers: int = 0,
+    save_seconds: float = 300,
+) -> Path:
+    """Train into the folder `out` and return the path of the finished weights."""
+    length, latest = recipe.length(len(samples)), out / CHECKPOINT_FILE
+    settings = {**asdict(recipe), "data": _fingerprint(samples)}
+    if resume:
+        start = _resume(latest, spec, settings)
+    elif latest.exists() or (out / WEIGHTS_FILE).exists():
+        raise DiffdetError(f"{out} already holds a model; pass --resume or use a new --out")
+    else:
+        torch.manual_seed(recipe.seed)
+        start = Checkpoint(initial_model(spec, init), {"iteration": 0})
+    model = start.model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    if recipe.freeze:
+        freeze(model)
+    optimizer = _optimizer(model, recipe)
+    _restore(optimizer, start.trainer)
+
+    def save(iteration: int) -> float:
+        progress = {**settings, "iteration": iteration}
+        write_bytes(latest, Checkpoint(model, progress, _moments(optimizer)).to_bytes())
+        return time.monotonic()
+
+    remaining = range(start.progress["iteration"], length)
+    loader = DataLoader(
+        Batches(samples, spec, recipe),
+        batch_size=None,
+        sampler=remaining,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_one_thread,
+    )
+    log.info("training on %s: %d images, iterations %d to %d", device, len(samples), remaining.start, length)
+    saved_at = save(remaining.start)  # an unwritable folder shows now, not minutes in
+    recent: list[torch.Tensor] = []
+    bar = tqdm(loader, initial=remaining.start, total=length, disable=None)
+    for iteration, batch in enumerate(bar, remaining.start):
+        if isinstance(batch, DiffdetError):
+            raise batch
+        torch.manual_seed((recipe.seed << 32) + iteration)
+        for group in optimizer.param_groups:
+            group["lr"] = recipe.rate_at(iteration, length)
+        losses = objective(model, Batch(*(t.to(device, non_blocking=True) for t in batch)), recipe)
+        optimizer.zero_grad()
+        losses.sum().backward()
+        if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            raise DiffdetError(f"training diverged at iteration {iteration}; start again with a lower --rate")
+        optimizer.step()
+
+        recent.append(losses.detach())
+        if (iteration + 1) % _REPORT_EVERY == 0 or iteration + 1 == length:
+            with bar.external_write_mode():
+                log.info("%d/%d: class %.3f, L1 %.3f, IoU %.3f", iteration + 1, length, *torch.stack(recent).mean(0))
+            recent.clear()
+        if time.monotonic() - saved_at >= save_seconds:
+            saved_at = save(iteration + 1)
+    save(length)
+    write_bytes(out / WEIGHTS_FILE, Checkpoint(model, {**settings, "iteration": length}).to_bytes())
+    return out / WEIGHTS_FILE
