@@ -1,0 +1,76 @@
+"""Train a ReDiffDet on labelled datasets."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import DiffdetError, require
+from .options import number, positive
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("datasets", nargs="+", type=Path, metavar="DATASET", help="a folder with images/ and labelTxt/")
+    add("--out", type=Path, required=True, metavar="DIR", help="where checkpoints and the finished model go")
+    add("--preset", default="small", help="small (the default) or paper; the options below replace its values")
+    add("--classes", help="comma-separated classes to learn (default: all); other objects are background")
+    add("--init", metavar="MODEL", help="start from a bundle, a checkpoint or 'builtin', keeping its architecture")
+    add("--backbone", help="a timm model name")
+    add("--size", type=number(int, 32, 4096), help="images are scaled to fit this square")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--epochs", type=positive)
+    length.add_argument("--iterations", type=positive)
+    add("--batch", type=number(int, 1, 4096))
+    add("--rate", type=number(float, 1e-9, 1), help="peak learning rate")
+    add("--crop", type=number(int, 64, 4096), help="train on augmented crops of this side")
+    add("--seed", type=number(int, 0, 2**31 - 1))
+    add("--device", choices=["cpu", "cuda"], help="default: cuda if present")
+    add("--workers", type=number(int, 0, 256), help="data-loading processes (default: none on a CPU)")
+    add("--save-minutes", type=number(float, 0), default=5, help="time between checkpoints (default: 5)")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out; repeat the other options")
+
+
+def _given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def run(args: Namespace) -> None:
+    require("training", "train", "torch", "timm", "safetensors")
+    import torch
+
+    from ..data.labels import choose_classes, read_dataset
+    from ..engine.bundle import BUILTIN
+    from ..models.checkpoint import Checkpoint
+    from ..training.loop import train
+    from ..training.presets import PRESETS
+
+    if args.preset not in PRESETS:
+        raise DiffdetError(f"there is no preset {args.preset!r}; choose from {', '.join(PRESETS)}")
+    if args.init and args.backbone:
+        raise DiffdetError("--init brings its own backbone; leave out --backbone")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise DiffdetError("PyTorch finds no GPU; use --device cpu")
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    samples = [sample for dataset in args.datasets for sample in read_dataset(dataset)]
+    classes = choose_classes(samples, args.classes.split(",") if args.classes else None)
+
+    spec, recipe = PRESETS[args.preset]
+    init = Checkpoint.read(BUILTIN if args.init == "builtin" else Path(args.init)).model if args.init else None
+    spec = replace(init.spec if init else spec, classes=classes, **_given(args, "backbone", "size"))
+    recipe = replace(recipe, iterations=None) if args.epochs else recipe
+    recipe = replace(recipe, **_given(args, "epochs", "iterations", "batch", "rate", "crop", "seed"))
+    workers = min(8, os.cpu_count() or 1) if device.type == "cuda" else 0
+    weights = train(
+        samples,
+        spec,
+        recipe,
+        args.out,
+        device=device,
+        init=init,
+        resume=args.resume,
+        workers=workers if args.workers is None else args.workers,
+        save_seconds=60 * args.save_minutes,
+    )
+    print(f"wrote {weights}; next: diffdet export {weights} --out BUNDLE")

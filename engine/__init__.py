@@ -1,0 +1,1 @@
+"""Bundles, back ends, the engine builder and the one sampling loop."""

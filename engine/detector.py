@@ -1,0 +1,200 @@
+"""The public detector."""
+
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..data.images import as_rgb, read_image
+from ..data.results import Detections
+from ..errors import DiffdetError
+from .backend import Backend
+from .bundle import Bundle
+from .postprocess import suppress, to_detections
+from .sampling import Job, Settings, canvas
+from .selection import best_backend, open_backend
+
+log = logging.getLogger(__name__)
+Source: TypeAlias = str | os.PathLike[str] | np.ndarray
+_READERS = min(8, os.cpu_count() or 1)
+
+
+def _load(source: Source) -> np.ndarray:
+    if isinstance(source, np.ndarray):
+        return as_rgb(source)
+    if isinstance(source, str | os.PathLike):
+        return read_image(Path(source))
+    raise DiffdetError(f"an image must be a path or a NumPy array, not {type(source).__name__}")
+
+
+def _read_ahead(sources: Iterable[Source]) -> Iterator[np.ndarray | DiffdetError]:
+    """Decode a few files in threads while the model runs."""
+
+    def result(item: Future[np.ndarray]) -> np.ndarray | DiffdetError:
+        try:
+            return item.result()
+        except DiffdetError as error:
+            return error
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        waiting: deque[Future[np.ndarray]] = deque()
+        for source in sources:
+            waiting.append(pool.submit(_load, source))
+            if len(waiting) > _READERS:
+                yield result(waiting.popleft())
+        while waiting:
+            yield result(waiting.popleft())
+
+
+class Detector:
+    """A bundle on one back end. Calls from several threads take turns.
+
+    Args:
+        model: a bundle's folder; by default the built-in model, for radar and thermal imagery.
+        backend: "tensorrt", "torch" or "onnxruntime"; by default the best one present.
+        precision: "fp32" or "fp16"; by default FP16 on a GPU and FP32 on a CPU.
+    """
+
+    def __init__(
+        self, model: str | Path | None = None, backend: str | None = None, precision: str | None = None
+    ) -> None:
+        bundle = Bundle.open(model)
+        self._manifest = bundle.manifest
+        self.backend = backend or best_backend()
+        opened = open_backend(bundle, self.backend, precision)
+        self.precision, self.device = opened.precision, opened.device
+        self.family, self.classes = self._manifest.family, self._manifest.classes
+        self._backend: Backend | None = opened
+        self._lock = threading.RLock()
+        self._latest: tuple[str, Settings] | None = None
+        log.debug("opened %s: %s", bundle.path, self)
+
+    def __str__(self) -> str:
+        return f"{self.family}, {self.backend}, {self.precision}, {self.device}"
+
+    def __enter__(self) -> "Detector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release the model and its device memory."""
+        with self._lock:
+            backend, self._backend = self._backend, None
+            if backend:
+                backend.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[Backend]:
+        with self._lock:
+            if self._backend is None:
+                raise DiffdetError("this detector is closed; open a new one")
+            with self._backend.active():
+                yield self._backend
+
+    def settings(
+        self,
+        *,
+        steps: int | None = None,
+        boxes: int | None = None,
+        seed: int = 0,
+        score: float = 0.3,
+        ensemble: str = "all",
+        noise: ArrayLike | None = None,
+    ) -> Settings:
+        """Check the options that every way of detecting takes, and fill in the bundle's defaults.
+
+        Args:
+            steps: DDIM steps.
+            boxes: noisy boxes per image.
+            seed: of the noise, which is the same for every image.
+            score: the lowest score returned; 0 gives all that survives NMS.
+            ensemble: "all" pools every step before NMS; "last" takes the last step alone.
+            noise: a standard-normal first draw to use instead of the seed's, shaped (boxes, ...).
+        """
+        key = repr((steps, boxes, seed, score, ensemble))
+        if noise is None and (latest := self._latest) and latest[0] == key:
+            return latest[1]  # the same object, so its noise is neither drawn nor uploaded again
+        first = None if noise is None else np.array(noise, np.float32, ndmin=1)
+        if boxes is None:
+            boxes = self._manifest.boxes if first is None else len(first)
+        steps = self._manifest.steps if steps is None else steps
+        settings = Settings(self._manifest, steps, boxes, seed, score, ensemble, first)
+        if noise is None:
+            self._latest = key, settings
+        return settings
+
+    def _detect(self, images: Sequence[np.ndarray], settings: Settings) -> list[Detections]:
+        with self._turn() as backend:
+            results = backend.detect(Job(images, settings))
+        return [to_detections(rows, image, settings) for rows, image in zip(results, images, strict=True)]
+
+    @overload
+    def __call__(self, source: Source, **options: Any) -> Detections: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, source: Sequence[Source], **options: Any) -> list[Detections]: ...
+
+    def __call__(self, source: Source | Sequence[Source], **options: Any) -> Detections | list[Detections]:
+        """Detect in a file or an RGB array; a list gives a list. For the options, see `settings`."""
+        if not isinstance(source, list | tuple):
+            return self._detect([_load(source)], self.settings(**options))[0]  # type: ignore[arg-type]
+        results = []
+        for _, found in self.stream(source, **options):
+            if isinstance(found, DiffdetError):
+                raise found
+            results.append(found)
+        return results
+
+    def stream(
+        self, sources: Iterable[Source], **options: Any
+    ) -> Iterator[tuple[np.ndarray, Detections | DiffdetError]]:
+        """Yield each image with its detections, in order, in constant memory.
+
+        An unreadable source yields an empty image and its error, and the rest go on. Sources are
+        read a few ahead, so an array must not be reused until its result has come.
+        """
+        settings, batch = self.settings(**options), []  # type: Settings, list[np.ndarray]
+        with self._turn() as backend:
+            limit = backend.batch
+
+        def flush() -> Iterator[tuple[np.ndarray, Detections]]:
+            if batch:
+                yield from zip(batch, self._detect(batch, settings), strict=True)
+                batch.clear()
+
+        for image in _read_ahead(sources):
+            if isinstance(image, DiffdetError):
+                yield from flush()
+                yield np.empty((0, 0, 3), np.uint8), image
+                continue
+            # More padding would change the detections, so only images of one canvas run together.
+            if batch and canvas(image, self._manifest.resize) != canvas(batch[0], self._manifest.resize):
+                yield from flush()
+            batch.append(image)
+            if len(batch) == limit:
+                yield from flush()
+        yield from flush()
+
+    def steps(self, source: Source, **options: Any) -> Iterator[Detections]:
+        """Yield the detections so far after every step. A step runs only when it is asked for."""
+        image, settings = _load(source), self.settings(**options)
+        with self._turn() as backend:
+            results = backend.steps(Job([image], settings))
+        try:
+            for _ in range(settings.steps):
+                with self._turn():
+                    boxes, scores = next(results)
+                yield to_detections(suppress(boxes[0], scores[0], settings), image, settings)
+        finally:
+            with self._lock, backend.active():
+                del results  # frees its device memory while the device is current

@@ -1,0 +1,63 @@
+"""The backbone and head graphs."""
+
+import onnx
+import onnxsim
+import torch
+from onnx import helper
+from torch import Tensor
+
+from ..engine.half import narrow
+from ..engine.sampling import Step
+from ..errors import DiffdetError
+from ..models.rediffdet import ReDiffDet
+from .functions import attach_bodies
+from .operators import unsupported
+from .tracing import Axes, trace
+
+_BATCH = {0: "batch"}
+_BOXES = {0: "batch", 1: "boxes"}
+
+
+def _store_as_half(graph: onnx.GraphProto) -> None:
+    """Keep matrices and filters in FP16, behind a Cast that runtimes fold when they load the graph."""
+    weights = {node.input[1] for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul")}
+    for tensor in (tensor for tensor in graph.initializer if tensor.name in weights):
+        cast = helper.make_node("Cast", [f"{tensor.name}.stored"], [tensor.name], to=onnx.TensorProto.FLOAT)
+        tensor.CopyFrom(narrow(tensor, cast.input[0]))
+        graph.node.insert(0, cast)
+
+
+def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
+    model, _ = onnxsim.simplify(model)
+    if strangers := unsupported(model):
+        raise DiffdetError(
+            f"the model needs {', '.join(strangers)}, which TensorRT 10.3 may lack; use another backbone"
+        )
+    if half_weights:
+        _store_as_half(model.graph)
+    onnx.checker.check_model(model)
+    return model.SerializeToString()
+
+
+def export_graphs(model: ReDiffDet, half_weights: bool = False) -> tuple[bytes, bytes]:
+    """Trace a model in eval mode, and simplify its graphs."""
+    # Every example dimension differs from the others and from 1, so that none is taken for a constant.
+    image, size = torch.zeros(2, 160, 224, 3, dtype=torch.uint8), torch.full((2, 2), 150.0)
+    features = model.encode(image, size)
+    backbone = trace(
+        lambda image, size: tuple(model.encode(image, size).values()),
+        {"image": (image, {0: "batch", 1: "height", 2: "width"}), "size": (size, _BATCH)},
+        list(features),
+        model,
+    )
+
+    inputs: dict[str, tuple[Tensor, Axes]] = {name: (tensor.contiguous(), _BATCH) for name, tensor in features.items()}
+    for name, stride in zip(model.levels, model.spec.pool.strides, strict=True):
+        inputs[name] = inputs[name][0], {0: "batch", 1: f"height/{stride}", 2: f"width/{stride}"}
+    state, noise = (torch.ones(2, 11, *model.state_shape) for _ in range(2))
+    inputs |= {"state": (state, _BOXES), "noise": (noise, _BOXES), "coefficients": (torch.ones(4), {})}
+    head = trace(
+        lambda *tensors: model.step(dict(zip(inputs, tensors, strict=True)), *tensors[-3:]), inputs, Step._fields, model
+    )
+    attach_bodies(head, model.spec.stage.width)
+    return _finish(backbone, half_weights), _finish(head, half_weights)

@@ -1,0 +1,65 @@
+"""Traces a PyTorch function into an ONNX graph with named dynamic dimensions."""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+OPSET = 18
+IR_VERSION = 10  # the newest that ONNX Runtime 1.19 reads
+Axes = Mapping[int, str]
+
+
+class _Traced(nn.Module):
+    def __init__(self, function: Callable[..., Any], owner: nn.Module | None) -> None:
+        super().__init__()
+        self.function, self.owner = function, owner
+
+    def forward(self, tensors: list[Tensor]) -> Any:
+        return self.function(*tensors)
+
+
+def trace(
+    function: Callable[..., Any],
+    inputs: Mapping[str, tuple[Tensor, Axes]],
+    outputs: Sequence[str],
+    owner: nn.Module | None = None,
+) -> onnx.ModelProto:
+    """`inputs` gives each argument's example and the names of its dynamic axes; `owner` holds the weights."""
+    exporter_log = logging.getLogger("torch.onnx")
+    level = exporter_log.level
+    exporter_log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")  # about the exporter's own internals
+            program = torch.onnx.export(
+                _Traced(function, owner).eval(),
+                ([example for example, _ in inputs.values()],),
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_shapes=([dict.fromkeys(axes, Dim.DYNAMIC) or None for _, axes in inputs.values()],),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    finally:
+        exporter_log.setLevel(level)
+    assert program is not None
+    model = program.model_proto
+    model.ir_version = IR_VERSION
+    graph = model.graph
+    # The exporter's notes hold stack traces, and with them the paths of the machine that ran it.
+    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        del part.metadata_props[:]
+    del graph.value_info[:]
+    for tensor in graph.input:
+        for axis, name in inputs[tensor.name][1].items():
+            tensor.type.tensor_type.shape.dim[axis].dim_param = name
+    for dim in (dim for tensor in graph.output for dim in tensor.type.tensor_type.shape.dim if dim.dim_param):
+        dim.Clear()
+    return model

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+from diffdet.data.images import read_image
+from diffdet.engine import gpu
+from support import assert_refused, write_dataset
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return write_dataset(tmp_path / "data", count=2)
+
+
+def test_demo(cli, tmp_path):
+    code, out, _ = cli("demo", "--out", tmp_path)
+    assert code == 0 and "simulated" in out and "step 4: 11 of 11 ships" in out
+    assert read_image(tmp_path / "steps.png").shape[0] > read_image(tmp_path / "scene.png").shape[0]
+
+
+def test_detect_prints_or_writes(cli, dataset, tmp_path):
+    image = dataset / "images" / "0.png"
+    code, out, _ = cli("detect", image)
+    assert cli("detect", image.parent, "--out", tmp_path / "out")[0] == code == 0
+    records = json.loads((tmp_path / "out" / "0.png.json").read_text())["detections"]
+    assert [line.split("\t")[1] for line in out.splitlines()] == [record["class"] for record in records] != []
+    assert read_image(tmp_path / "out" / "1.png.detections.jpg").shape == (256, 256, 3)
+
+
+def test_inputs_with_one_name_keep_their_own_results(cli, tmp_path):
+    sources = [write_dataset(tmp_path / name, count=1) / "images" for name in "ab"]
+    assert cli("detect", *sources, "--out", tmp_path / "out", "--format", "json")[0] == 0
+    assert len(list((tmp_path / "out").rglob("*.json"))) == 2
+
+
+def test_an_input_is_never_overwritten(cli, dataset):
+    images = dataset / "images"
+    (images / "1.png").rename(images / "0.png.detections.jpg")
+    assert_refused(cli("detect", images, "--out", images), "would be overwritten")
+
+
+def test_one_bad_file_does_not_stop_the_rest(cli, dataset, tmp_path):
+    (dataset / "images" / "0.png").write_bytes(b"")
+    code, _, err = cli("detect", dataset / "images", "--out", tmp_path / "out", "--format", "json")
+    assert code == 2 and "0.png" in err
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["1.png.json"]
+
+
+@pytest.mark.parametrize("keep", [None, 0, 20, 2000])
+def test_a_missing_or_corrupt_image(cli, dataset, tmp_path, keep):
+    image = dataset / "images" / "0.png"
+    image.unlink() if keep is None else image.write_bytes(image.read_bytes()[:keep])
+    assert_refused(cli("detect", image, "--out", tmp_path / "out"), image)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "backbone.onnx", "head.onnx", "model.safetensors"])
+@pytest.mark.parametrize("content", [None, b"", b"[]", b'{"format": 1}'])
+def test_a_missing_or_corrupt_bundle_file(cli, bundle_copy, tmp_path, name, content):
+    (bundle_copy / name).unlink() if content is None else (bundle_copy / name).write_bytes(content)
+    backend = "torch" if name.startswith("model") else "onnxruntime"
+    assert_refused(cli("demo", "--model", bundle_copy, "--backend", backend, "--out", tmp_path / "out"), name)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_bundle_from_a_later_release(cli, bundle_copy):
+    (bundle_copy / "manifest.json").write_text('{"format": 99}')
+    assert_refused(cli("demo", "--model", bundle_copy), "format 99", "upgrade")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--backend", "tensorrt"], "needs an NVIDIA GPU"),
+        (["--backend", "onnxruntime", "--precision", "fp16"], "no fp16"),
+        (["--backend", "caffe"], "--backend"),
+        (["--model", "nowhere"], "does not exist"),
+        (["--steps", "0"], "steps"),
+        (["--steps", "two"], "--steps"),
+        (["--boxes", "-3"], "boxes"),
+        (["--score", "nan"], "score"),
+    ],
+)
+def test_impossible_options(cli, dataset, tmp_path, monkeypatch, options, cause):
+    monkeypatch.setattr(gpu, "gpu_name", lambda: None)
+    assert_refused(cli("detect", dataset / "images", "--out", tmp_path / "out", *options), cause)
+    assert not (tmp_path / "out").exists()
+
+
+def test_eval_reports_classes_that_the_model_lacks(cli, dataset, tmp_path):
+    with (dataset / "labelTxt" / "0.txt").open("a") as file:
+        file.write("0 0 5 0 5 5 0 5 buoy 0\n")
+    code, out, _ = cli("eval", dataset, "--json", tmp_path / "ap.json")
+    result = json.loads((tmp_path / "ap.json").read_text())
+    assert code == 0 and "buoy (1)" in out and "ensemble all" in out
+    assert result["unknown"] == {"buoy": 1} and result["classes"]["ship"]["ap50"] > 90
+
+
+def test_eval_on_real_radar_images(cli, shared, tmp_path):
+    def ap50(backend):
+        options = ["--backend", backend, "--precision", "fp32", "--json", tmp_path / "ap.json"]
+        assert cli("eval", shared / "data" / "ssdd" / "val", *options)[0] == 0
+        return json.loads((tmp_path / "ap.json").read_text())["ap50"]
+
+    from_graphs = ap50("onnxruntime")
+    assert from_graphs >= 80
+    assert ap50("torch") == pytest.approx(from_graphs, abs=0.1)
