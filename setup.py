@@ -9,12 +9,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 FOLDERS = ["benchmarks", "calibration", "data", "engine", "export", "geometry", "models", "plugins", "training"]
-PACKAGES = {
-    "diffdet": "api",
-    "diffdet.commands": "api/commands",
-    "diffdet.engine.tensorrt": "engine/tensorrt",
-    **{f"diffdet.{name}": name for name in FOLDERS},
-}
+FOLDERS += ["engine/tensorrt", "models/backbones", "models/upstream"]
+PACKAGES = {"diffdet": "api", "diffdet.commands": "api/commands"}
+PACKAGES |= {"diffdet." + folder.replace("/", "."): folder for folder in FOLDERS}
 # JetPack installs the compiler without putting it on PATH.
 NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc")) or shutil.which("/usr/local/cuda/bin/nvcc")
 

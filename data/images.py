@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
@@ -12,11 +11,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..errors import DiffdetError, first_line
+from ..geometry.resize import Resize
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 150_000_000
-STRIDE = 32
-"""Graphs take images padded to a multiple of this."""
 
 _FORMATS = ("BMP", "JPEG", "PNG", "TIFF", "WEBP")
 
@@ -76,29 +74,14 @@ def as_rgb(array: np.ndarray) -> np.ndarray:
     return array if array.ndim == 3 else cv2.cvtColor(array, cv2.COLOR_GRAY2RGB)
 
 
-def padded(length: int) -> int:
-    return -(-length // STRIDE) * STRIDE
-
-
-@dataclass(frozen=True)
-class Resize:
-    """Bilinear scaling, in proportion, to the largest size within both limits."""
-
-    long_side: int
-    short_side: int
-    enlarge: bool
-
-    def factor(self, height: int, width: int) -> float:
-        factor = min(self.long_side / max(height, width), self.short_side / min(height, width))
-        return factor if self.enlarge else min(factor, 1.0)
-
-    def size(self, image: np.ndarray) -> tuple[int, int]:
-        """The (height, width) that `image` is scaled to."""
-        factor = self.factor(*image.shape[:2])
-        return max(1, int(image.shape[0] * factor + 0.5)), max(1, int(image.shape[1] * factor + 0.5))
-
-    def apply(self, image: np.ndarray) -> np.ndarray:
-        height, width = self.size(image)
-        if (height, width) == image.shape[:2]:
-            return image
-        return cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+def resize(image: np.ndarray, rule: Resize) -> np.ndarray:
+    """Scale an RGB image by the rule, with the library that the model was trained with."""
+    height, width = rule.scaled(image.shape)
+    if (height, width) != image.shape[:2]:
+        if rule.antialias:
+            image = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
+        else:
+            image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+    if rule.square:
+        image = np.pad(image, ((0, rule.long_side - height), (0, rule.long_side - width), (0, 0)))
+    return image

@@ -12,7 +12,7 @@ def radar_scene(height: int = 384, width: int = 512, seed: int = 0) -> tuple[np.
     swell = cv2.resize(rng.normal(size=(6, 8)), (width, height), interpolation=cv2.INTER_CUBIC)
     power = 18.0**2 * np.exp(0.25 * swell)
     y, x = np.mgrid[:_BERTH, :_BERTH] + 0.5
-    ships = []
+    ships: list[tuple[float, ...]] = []
     for top in range(0, height - _BERTH + 1, _BERTH):
         for left in range(0, width - _BERTH + 1, _BERTH):
             if ships and rng.random() < 0.3:

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ..data.files import check_writable, staged, write_json
-from ..data.images import Resize
 from ..errors import DiffdetError, first_line
+from ..geometry.resize import Resize
 
 FORMAT = 1
 BUILTIN = Path(__file__).parent.parent / "builtin"
@@ -27,10 +27,12 @@ class Manifest:
     classes: tuple[str, ...]
     resize: Resize
     state_shape: tuple[int, ...]  # of one box
-    timesteps: int  # of the cosine schedule
+    timesteps: int  # of the cosine schedule; 0 for a model that makes one pass
     steps: int  # the default
     boxes: int  # the default
     nms: float
+    joint_top: bool  # NMS takes the best pairs of all steps together, not of each step
+    clip: str  # to the image: "none", "corners" of upright boxes, or the "fields" cx, cy, w and h
     files: dict[str, str]  # name to SHA-256
 
 

@@ -19,7 +19,7 @@ from ..errors import DiffdetError
 from .backend import Backend
 from .bundle import Bundle
 from .postprocess import suppress, to_detections
-from .sampling import Job, Settings, canvas
+from .sampling import Job, Settings
 from .selection import best_backend, open_backend
 
 log = logging.getLogger(__name__)
@@ -163,9 +163,10 @@ class Detector:
         An unreadable source yields an empty image and its error, and the rest go on. Sources are
         read a few ahead, so an array must not be reused until its result has come.
         """
-        settings, batch = self.settings(**options), []  # type: Settings, list[np.ndarray]
+        settings = self.settings(**options)
+        batch: list[np.ndarray] = []
         with self._turn() as backend:
-            limit = backend.batch
+            limit, canvas = backend.batch, self._manifest.resize.canvas
 
         def flush() -> Iterator[tuple[np.ndarray, Detections]]:
             if batch:
@@ -178,7 +179,7 @@ class Detector:
                 yield np.empty((0, 0, 3), np.uint8), image
                 continue
             # More padding would change the detections, so only images of one canvas run together.
-            if batch and canvas(image, self._manifest.resize) != canvas(batch[0], self._manifest.resize):
+            if batch and canvas(image.shape) != canvas(batch[0].shape):
                 yield from flush()
             batch.append(image)
             if len(batch) == limit:

@@ -65,9 +65,8 @@ class Frame:
         if native.is_built():
             self._boxes, self._scores = (device.empty((*pooled, n), np.float32) for n in (5, classes))
             self._outputs = [_Mirror(device, (shape.batch, pooled[1] * pooled[2], 7))]
-            nms = self._nms = native.Nms(
-                steps=pooled[1], batch=shape.batch, boxes_per_step=shape.boxes, classes=classes
-            )
+            nms = self._nms = native.Nms(steps=settings.groups, batch=shape.batch, classes=classes)
+            nms.boxes_per_step = pooled[1] * pooled[2] // settings.groups
             self._workspace = device.empty((native.nms_workspace(nms),), np.uint8)
             tensors = self._boxes, self._scores, self._outputs[0].tensor, self._workspace
             nms.boxes, nms.scores, nms.detections, nms.workspace = map(device.address, tensors)

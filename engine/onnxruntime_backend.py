@@ -41,6 +41,11 @@ class OnnxRuntimeBackend(Backend):
         return self._backbone(image=image, size=size)
 
     def head(
-        self, features: Mapping[str, np.ndarray], state: np.ndarray, noise: np.ndarray, coefficients: np.ndarray
+        self,
+        features: Mapping[str, np.ndarray],
+        state: np.ndarray,
+        noise: np.ndarray,
+        coefficients: np.ndarray,
+        final: bool,
     ) -> Step:
         return Step(**self._head(**features, state=state, noise=noise, coefficients=coefficients))

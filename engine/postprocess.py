@@ -19,8 +19,9 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.nd
     boxes (steps, n, 5) and scores (steps, n, classes) give rows (survivors, 7), best first.
     """
     check_finite(boxes, scores)
-    _, count, classes = scores.shape
-    flat = scores.reshape(len(scores), -1)
+    classes = scores.shape[2]
+    flat = scores.reshape(min(settings.groups, len(scores)), -1)
+    count = flat.shape[1] // classes
     chosen = []
     for step, pairs in enumerate(flat):
         # A box can only be suppressed by a better one, so the threshold may come first.
@@ -32,10 +33,20 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.nd
     return rows[nms(rows[:, :5], rows[:, 5], settings.manifest.nms, rows[:, 6])].astype(np.float32)
 
 
+def _clip(boxes: np.ndarray, rule: str, size: np.ndarray) -> np.ndarray:
+    """Upstream's habits, in place; `size` is (w, h). Returns which boxes are kept."""
+    if rule == "corners":
+        low, high = ((boxes[:, :2] + side * boxes[:, 2:4]).clip(0, size) for side in (-0.5, 0.5))
+        boxes[:, :2], boxes[:, 2:4] = (low + high) / 2, high - low
+    elif rule == "fields":
+        boxes[:, :4] = boxes[:, :4].clip(0, np.tile(size, 2))
+    return (boxes[:, 2:4] > 0).all(1) | (rule == "none")
+
+
 def to_detections(rows: np.ndarray, image: np.ndarray, settings: Settings) -> Detections:
     """Apply the score threshold and return to the original image's pixels."""
-    rows = rows[rows[:, 5] >= settings.score]
-    height, width = settings.manifest.resize.size(image)
-    sx, sy = image.shape[1] / width, image.shape[0] / height
-    boxes = le90(rows[:, :5] * np.array([sx, sy, sx, sy, 1], np.float32))
-    return Detections(boxes, rows[:, 5].copy(), rows[:, 6].astype(np.int64), settings.manifest.classes)
+    rows, manifest = rows[rows[:, 5] >= settings.score], settings.manifest
+    size = np.array(image.shape[1::-1])
+    rows[:, :4] *= np.tile(size / manifest.resize.scaled(image.shape)[::-1], 2)
+    rows = rows[_clip(rows, manifest.clip, size)]
+    return Detections(le90(rows[:, :5]), rows[:, 5].copy(), rows[:, 6].astype(np.int64), manifest.classes)

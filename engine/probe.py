@@ -42,7 +42,7 @@ def _run(graphs: Graphs, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         results[name] = results[name].ravel()[np.linspace(0, results[name].size - 1, _SAMPLED).astype(int)]
     if "conditions" in given:
         features["conditions"] = graphs.put(given["conditions"])
-    step = graphs.head({**features, "size": size}, state, noise, coefficients)
+    step = graphs.head({**features, "size": size}, state, noise, coefficients, False)
     return {**results, **{name: graphs.get(tensor) for name, tensor in step._asdict().items()}}
 
 
@@ -55,7 +55,7 @@ def record(graphs: Graphs, manifest: Manifest) -> bytes:
         "size": np.array([[SHAPE.height - 9, SHAPE.width - 20]], np.float32),  # so that masking is checked too
         "state": state,
         "noise": noise,
-        "coefficients": ddim_coefficients(2, manifest.timesteps)[0],
+        "coefficients": ddim_coefficients(2)[0],
     }
     file = io.BytesIO()
     np.savez_compressed(file, **given, **_run(graphs, given))  # type: ignore[arg-type]

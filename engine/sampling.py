@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..data.images import Resize, padded
+from ..data.images import resize
 from ..errors import DiffdetError
-from ..geometry.diffusion import ddim_coefficients
+from ..geometry.diffusion import TIMESTEPS, ddim_coefficients
 from ..plugins.native import MAX_CANDIDATES
 from .bundle import Manifest
 
@@ -36,7 +36,8 @@ class Graphs(Protocol):
 
     def backbone(self, image: Any, size: Any) -> Mapping[str, Any]: ...
 
-    def head(self, features: Mapping[str, Any], state: Any, noise: Any, coefficients: Any) -> Step: ...
+    def head(self, features: Mapping[str, Any], state: Any, noise: Any, coefficients: Any, final: bool) -> Step:
+        """After the `final` step nothing reads the next state, so a back end may skip it."""
 
 
 def sample(graphs: Graphs, image: Any, size: Any, noise: Any, coefficients: Any) -> Iterator[Step]:
@@ -46,8 +47,9 @@ def sample(graphs: Graphs, image: Any, size: Any, noise: Any, coefficients: Any)
     """
     features = {**graphs.backbone(image, size), "size": size}
     state = noise[0]
-    for index in range(coefficients.shape[0]):
-        step = graphs.head(features, state, noise[index + 1], coefficients[index])
+    steps = coefficients.shape[0]
+    for index in range(steps):
+        step = graphs.head(features, state, noise[index + 1], coefficients[index], index == steps - 1)
         state = step.next_state
         yield step
 
@@ -69,6 +71,8 @@ class Settings:
             value = getattr(self, name)
             if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
                 raise DiffdetError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+        if self.steps > 1 and not self.manifest.timesteps:
+            raise DiffdetError(f"this model is a {self.manifest.family}, which makes one pass and has no steps; use 1")
         if not isinstance(self.score, numbers.Real) or not 0 <= self.score <= 1:
             raise DiffdetError(f"score must be from 0 to 1, not {self.score!r}")
         if self.ensemble not in ("all", "last"):
@@ -87,6 +91,11 @@ class Settings:
         """How many of the last steps reach NMS."""
         return self.steps if self.ensemble == "all" else 1
 
+    @property
+    def groups(self) -> int:
+        """Into how many groups the pooled boxes fall. Each sends NMS as many pairs as it has boxes."""
+        return 1 if self.manifest.joint_top else self.pooled_steps
+
     @functools.cached_property
     def noise(self) -> np.ndarray:
         """(steps + 1, boxes, ...). Every image gets the same, so its result cannot depend on its neighbours."""
@@ -98,7 +107,7 @@ class Settings:
 
     @functools.cached_property
     def coefficients(self) -> np.ndarray:
-        return ddim_coefficients(self.steps, self.manifest.timesteps)
+        return ddim_coefficients(self.steps, self.manifest.timesteps or TIMESTEPS)
 
 
 class Shape(NamedTuple):
@@ -110,12 +119,6 @@ class Shape(NamedTuple):
     boxes: int
 
 
-def canvas(image: np.ndarray, resize: Resize) -> tuple[int, int]:
-    """The padded size at which `image` enters the backbone."""
-    height, width = resize.size(image)
-    return padded(height), padded(width)
-
-
 @dataclass(frozen=True)
 class Job:
     """RGB images that share one canvas, and how to sample them."""
@@ -125,12 +128,12 @@ class Job:
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.images), *canvas(self.images[0], self.settings.manifest.resize), self.settings.boxes)
+        return Shape(len(self.images), *self.settings.manifest.resize.canvas(self.images[0].shape), self.settings.boxes)
 
     @property
     def sizes(self) -> np.ndarray:
         """(batch, 2): each image's height and width after resizing."""
-        return np.array([self.settings.manifest.resize.size(image) for image in self.images], np.float32)
+        return np.array([self.settings.manifest.resize.extent(image.shape) for image in self.images], np.float32)
 
     @property
     def noise(self) -> np.ndarray:
@@ -140,7 +143,7 @@ class Job:
         """(batch, H, W, 3). The padding is left as it is, since the backbone masks it."""
         into = np.zeros((*self.shape[:3], 3), np.uint8) if into is None else into
         for slot, image in zip(into, self.images, strict=True):
-            resized = self.settings.manifest.resize.apply(image)
+            resized = resize(image, self.settings.manifest.resize)
             slot[: resized.shape[0], : resized.shape[1]] = resized
         return into
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from ..models.rediffdet import ReDiffDet
+from ..models.base import Model
 from .backend import Backend
 from .frames import CapturingBackend
 from .sampling import Graphs, Shape, Step
@@ -17,10 +17,9 @@ from .sampling import Graphs, Shape, Step
 class TorchBackend(Backend):
     """Runs a model operator by operator, on the device and in the precision that it has."""
 
-    def __init__(self, model: ReDiffDet) -> None:
-        weight = model.pyramid.output[0].get_parameter("weight")
-        self._model, self._target = model, weight.device
-        self.precision = "fp16" if weight.dtype == torch.float16 else "fp32"
+    def __init__(self, model: Model) -> None:
+        self._model, self._target = model, model.pyramid.mean.device
+        self.precision = "fp16" if model.pyramid.dtype == torch.float16 else "fp32"
         if self._target.type == "cuda":
             self.device = torch.cuda.get_device_name()
 
@@ -42,8 +41,10 @@ class TorchBackend(Backend):
     def backbone(self, image: Tensor, size: Tensor) -> dict[str, Tensor]:
         return self._model.encode(image, size)
 
-    def head(self, features: Mapping[str, Tensor], state: Tensor, noise: Tensor, coefficients: Tensor) -> Step:
-        return Step(*self._model.step(features, state, noise, coefficients))
+    def head(
+        self, features: Mapping[str, Tensor], state: Tensor, noise: Tensor, coefficients: Tensor, final: bool
+    ) -> Step:
+        return Step(*self._model.step(features, state, noise, coefficients, final))
 
 
 def _dtype(dtype: DTypeLike) -> torch.dtype:
@@ -78,7 +79,7 @@ class TorchDevice:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool.id, capture_error_mode="thread_local")
+        graph.capture_begin(self._pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
         try:
             work()
         finally:
@@ -92,7 +93,7 @@ class TorchDevice:
 class CapturingTorchBackend(CapturingBackend, TorchBackend):
     """Needs the native library: pooling in plain PyTorch cannot be captured."""
 
-    def __init__(self, model: ReDiffDet) -> None:
+    def __init__(self, model: Model) -> None:
         TorchBackend.__init__(self, model)
         device = TorchDevice()
         CapturingBackend.__init__(self, device)

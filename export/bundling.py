@@ -1,31 +1,45 @@
 """Exports a model, checks its graphs against PyTorch, and only then writes the bundle."""
 
-import copy
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ..engine import probe
-from ..engine.bundle import GRAPHS, PROBE, WEIGHTS, Bundle, Manifest, Resize
+from ..engine.bundle import GRAPHS, PROBE, WEIGHTS, Bundle, Manifest
 from ..engine.onnxruntime_backend import OnnxRuntimeBackend
 from ..engine.torch_backend import TorchBackend
-from ..models.checkpoint import Checkpoint
+from ..errors import DiffdetError
+from ..geometry.diffusion import TIMESTEPS
+from ..models.base import Model
+from ..models.checkpoint import Checkpoint, read_model
 from ..models.inference import fold_norms, round_weights
-from ..models.rediffdet import ReDiffDet
+from ..models.spec import DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O
 from .graphs import export_graphs
 
+_CLIPPING = {DIFFUSIONDET: "corners", DIFFUSIONDET_MMDET: "corners", DIFFUSIONDET_O: "fields"}
 
-def describe(model: ReDiffDet) -> Manifest:
+
+def describe(model: Model) -> Manifest:
     spec = model.spec
-    resize = Resize(spec.size, spec.size, spec.enlarge)
-    return Manifest(spec.family, spec.classes, resize, model.state_shape, 1000, 1, spec.boxes, spec.nms, {})
+    return Manifest(
+        family=spec.family,
+        classes=spec.classes,
+        resize=spec.resize,
+        state_shape=model.state_shape,
+        timesteps=TIMESTEPS if model.diffusion else 0,
+        steps=spec.steps,
+        boxes=spec.boxes,
+        nms=spec.nms,
+        joint_top=spec.family == DIFFUSIONDET_O,
+        clip=_CLIPPING.get(spec.family, "none"),
+        files={},
+    )
 
 
-def export_model(model: ReDiffDet, out: Path, half_weights: bool = False) -> Bundle:
-    """Write `model` as a bundle in the new or empty folder `out`."""
-    Bundle.check_free(out)
-    model, manifest = copy.deepcopy(model).eval(), describe(model)
+def export_model(model: Model, out: Path, half_weights: bool = False) -> Bundle:
+    """Write `model` as a bundle in the new or empty folder `out`. This rewrites `model`."""
+    manifest = describe(model.eval())
     if half_weights:
         round_weights(model)
     files = {WEIGHTS: Checkpoint(model).to_bytes()}
@@ -37,8 +51,23 @@ def export_model(model: ReDiffDet, out: Path, half_weights: bool = False) -> Bun
     return Bundle.write(out, manifest, {**files, **dict(zip(GRAPHS.values(), graphs, strict=True))})
 
 
-def export_checkpoint(checkpoint: Path, out: Path, size: int | None = None, half_weights: bool = False) -> Bundle:
-    model = Checkpoint.read(checkpoint).model
-    if size:
-        model.spec = replace(model.spec, size=size)
+def export_checkpoint(
+    checkpoint: Path,
+    out: Path,
+    *,
+    config: Path | None = None,
+    size: int | None = None,
+    classes: tuple[str, ...] | None = None,
+    half_weights: bool = False,
+) -> Bundle:
+    Bundle.check_free(out)
+    model = read_model(checkpoint, config)
+    spec = model.spec
+    if classes and len(classes) != len(spec.classes):
+        raise DiffdetError(
+            f"{len(classes)} class names were given, but the model has {len(spec.classes)} classes; correct them"
+        )
+    model.spec = replace(
+        spec, classes=classes or spec.classes, resize=spec.resize.with_size(size or spec.resize.long_side)
+    )
     return export_model(model, out, half_weights)

@@ -1,7 +1,6 @@
 """The backbone and head graphs."""
 
 import onnx
-import onnxsim
 import torch
 from onnx import helper
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from ..engine.half import narrow
 from ..engine.sampling import Step
 from ..errors import DiffdetError
-from ..models.rediffdet import ReDiffDet
+from ..models.base import Model
 from .functions import attach_bodies
 from .operators import unsupported
 from .tracing import Axes, trace
@@ -28,7 +27,9 @@ def _store_as_half(graph: onnx.GraphProto) -> None:
 
 
 def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
-    model, _ = onnxsim.simplify(model)
+    used = {name for node in model.graph.node for name in node.input}
+    for unused in [tensor for tensor in model.graph.input if tensor.name not in used]:
+        model.graph.input.remove(unused)
     if strangers := unsupported(model):
         raise DiffdetError(
             f"the model needs {', '.join(strangers)}, which TensorRT 10.3 may lack; use another backbone"
@@ -39,7 +40,7 @@ def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
     return model.SerializeToString()
 
 
-def export_graphs(model: ReDiffDet, half_weights: bool = False) -> tuple[bytes, bytes]:
+def export_graphs(model: Model, half_weights: bool = False) -> tuple[bytes, bytes]:
     """Trace a model in eval mode, and simplify its graphs."""
     # Every example dimension differs from the others and from 1, so that none is taken for a constant.
     image, size = torch.zeros(2, 160, 224, 3, dtype=torch.uint8), torch.full((2, 2), 150.0)
@@ -55,9 +56,17 @@ def export_graphs(model: ReDiffDet, half_weights: bool = False) -> tuple[bytes, 
     for name, stride in zip(model.levels, model.spec.pool.strides, strict=True):
         inputs[name] = inputs[name][0], {0: "batch", 1: f"height/{stride}", 2: f"width/{stride}"}
     state, noise = (torch.ones(2, 11, *model.state_shape) for _ in range(2))
-    inputs |= {"state": (state, _BOXES), "noise": (noise, _BOXES), "coefficients": (torch.ones(4), {})}
-    head = trace(
-        lambda *tensors: model.step(dict(zip(inputs, tensors, strict=True)), *tensors[-3:]), inputs, Step._fields, model
-    )
+    inputs |= {
+        "size": (size, _BATCH),
+        "state": (state, _BOXES),
+        "noise": (noise, _BOXES),
+        "coefficients": (torch.ones(4), {}),
+    }
+
+    def step(*tensors: Tensor) -> list[Tensor]:
+        outputs = model.step(dict(zip(inputs, tensors, strict=True)), tensors[-3], tensors[-2], tensors[-1])
+        return [output + 0.0 if output is tensors[-2] else output for output in outputs]  # an output cannot be an input
+
+    head = trace(step, inputs, Step._fields, model)
     attach_bodies(head, model.spec.stage.width)
     return _finish(backbone, half_weights), _finish(head, half_weights)

@@ -1,4 +1,4 @@
-"""Traces a PyTorch function into an ONNX graph with named dynamic dimensions."""
+"""Traces a PyTorch function into a simplified ONNX graph with named dynamic dimensions."""
 
 import logging
 import warnings
@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
+import onnxsim
 import torch
+from onnx import inliner
 from torch import Tensor, nn
 from torch.export import Dim
 
@@ -45,6 +47,7 @@ def trace(
                 dynamic_shapes=([dict.fromkeys(axes, Dim.DYNAMIC) or None for _, axes in inputs.values()],),
                 opset_version=OPSET,
                 dynamo=True,
+                optimize=False,  # onnxsim follows, and onnxscript 0.7 has given two constants one name
                 verbose=False,
             )
     finally:
@@ -55,11 +58,11 @@ def trace(
     graph = model.graph
     # The exporter's notes hold stack traces, and with them the paths of the machine that ran it.
     for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
-        del part.metadata_props[:]
+        del part.metadata_props[:]  # type: ignore[attr-defined]
     del graph.value_info[:]
     for tensor in graph.input:
         for axis, name in inputs[tensor.name][1].items():
             tensor.type.tensor_type.shape.dim[axis].dim_param = name
     for dim in (dim for tensor in graph.output for dim in tensor.type.tensor_type.shape.dim if dim.dim_param):
         dim.Clear()
-    return model
+    return onnxsim.simplify(inliner.inline_local_functions(model))[0]

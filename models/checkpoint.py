@@ -1,6 +1,7 @@
 """diffdet's own checkpoints: safetensors files that carry their model's specification."""
 
 import json
+import zipfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ..errors import DiffdetError, first_line
-from .rediffdet import ReDiffDet
+from .base import Model
+from .families import build_model
 from .spec import ModelSpec
 
 FORMAT = 1
@@ -23,7 +25,7 @@ _TRAINER = "trainer."
 class Checkpoint:
     """A model and, part-way through training, what the trainer needs to go on."""
 
-    model: ReDiffDet
+    model: Model
     progress: dict[str, Any] = field(default_factory=dict)
     trainer: dict[str, Tensor] = field(default_factory=dict)
 
@@ -44,16 +46,29 @@ class Checkpoint:
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             if header["format"] != FORMAT:
                 raise DiffdetError(f"{path} has checkpoint format {header['format']}; upgrade diffdet to read it")
-            model = ReDiffDet(ModelSpec.from_dict(header["spec"]))
+            model = build_model(ModelSpec.from_dict(header["spec"]))
             trainer = {
                 key.removeprefix(_TRAINER): tensors.pop(key) for key in list(tensors) if key.startswith(_TRAINER)
             }
             model.load_state_dict(tensors)
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DiffdetError(
-                f"{path} is damaged or not a diffdet checkpoint ({first_line(error)}); use a file from 'diffdet train'"
+                f"{path} is damaged or not a checkpoint ({first_line(error)}); "
+                "use a whole .safetensors from 'diffdet train' or a .pth from PyTorch 1.6 or later"
             ) from error
         return cls(model.eval(), header["progress"], trainer)
+
+
+def read_model(path: Path, config: Path | None = None) -> Model:
+    """The model in a checkpoint of diffdet's or of upstream's, or in a bundle."""
+    if path.is_file() and zipfile.is_zipfile(path):
+        from .upstream.reader import read_upstream
+
+        return read_upstream(path, config)
+    model = Checkpoint.read(path).model
+    if config:
+        raise DiffdetError(f"{path} carries its own settings; leave out --config")
+    return model
 
 
 def _compact(tensor: Tensor) -> Tensor:

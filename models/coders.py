@@ -1,24 +1,75 @@
-"""From a network's raw outputs to boxes, always in float32."""
+"""From a network's raw outputs to boxes (..., 5), always in float32."""
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from ..geometry import le90
 
 _SIDES = (0.5, 16384.0)  # pixels; a conditional box must stay invertible
 _MAX_LOG_GROWTH = math.log(62.5)
 _CELL_BOX = 3.0  # the side, in cells, of the box that zero outputs stand for
 
 
+def extents(size: Tensor) -> Tensor:
+    """Sizes (batch, 2) = (h, w) as (batch, 1, 4) = (w, h, w, h)."""
+    height, width = size[:, None].split(1, -1)
+    return torch.cat([width, height, width, height], -1)
+
+
+def from_shares(shares: Tensor, size: Tensor) -> Tensor:
+    """Upright boxes from (cx, cy, w, h) given as shares of the image."""
+    return F.pad(shares * extents(size), (0, 1))
+
+
+def _grown(sides: Tensor, logs: Tensor) -> Tensor:
+    return sides * logs.clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp()
+
+
+def _shifted(boxes: Tensor, shares: Tensor) -> Tensor:
+    """The centre, moved along the box's own axes by shares (..., 2) of its sides."""
+    u, v = (shares * boxes[..., 2:4]).split(1, -1)
+    cos, sin = boxes[..., 4:].cos(), boxes[..., 4:].sin()
+    return boxes[..., :2] + torch.cat([u * cos - v * sin, u * sin + v * cos], -1)
+
+
 def refine(boxes: Tensor, deltas: Tensor) -> Tensor:
-    """Shift, stretch and turn boxes (..., 5) by deltas (..., 5) given in each box's own frame."""
+    """ReDiffDet: shift, stretch and turn by five deltas in each box's own frame."""
     deltas = deltas.float()
-    sides, angle = boxes[..., 2:4], boxes[..., 4:]
-    u, v = (deltas[..., :2] * sides / 2).split(1, -1)
-    cos, sin = angle.cos(), angle.sin()
-    centre = boxes[..., :2] + torch.cat([u * cos - v * sin, u * sin + v * cos], -1)
-    sides = sides * deltas[..., 2:4].clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp()
-    return torch.cat([centre, sides.clamp(*_SIDES), angle + deltas[..., 4:]], -1)
+    sides = _grown(boxes[..., 2:4], deltas[..., 2:4]).clamp(*_SIDES)
+    return torch.cat([_shifted(boxes, deltas[..., :2] / 2), sides, boxes[..., 4:] + deltas[..., 4:]], -1)
+
+
+def upright(boxes: Tensor, deltas: Tensor) -> Tensor:
+    """DiffusionDet, and the baseline's first stages: four deltas, with no limit on shrinking."""
+    deltas, sides = deltas.float(), boxes[..., 2:4]
+    centre = boxes[..., :2].addcmul(sides, deltas[..., :2], value=0.5)
+    return torch.cat([centre, sides * deltas[..., 2:].clamp(max=math.log(6250)).exp(), boxes[..., 4:]], -1)
+
+
+def midpoints(boxes: Tensor, deltas: Tensor) -> Tensor:
+    """The baseline's turn from upright to oriented: six deltas, of which two slide the half-diagonals."""
+    deltas = deltas.float() * 0.1
+    centre = boxes[..., :2] + boxes[..., 2:4] * deltas[..., :2]
+    hull = _grown(boxes[..., 2:4], deltas[..., 2:4])
+    (w, h), (top, right) = (hull / 2).split(1, -1), (hull * deltas[..., 4:].clamp(-0.5, 0.5)).split(1, -1)
+    diagonals = torch.stack([torch.cat([top, -h], -1), torch.cat([w, right], -1)], -2)
+    lengths = (diagonals * diagonals).sum(-1, keepdim=True).sqrt()
+    p, q = (diagonals * (lengths.amax(-2, keepdim=True) / lengths.clamp(min=1e-20))).unbind(-2)
+    edges = torch.stack([q - p, q + p], -2)
+    sides = (edges * edges).sum(-1).sqrt()
+    x, y = torch.where(sides[..., :1] >= sides[..., 1:], *edges.unbind(-2)).split(1, -1)
+    # The sign mirrors the rectangle. That is a slip of upstream's, but its weights were trained with it.
+    return le90(torch.cat([centre, sides.amax(-1, keepdim=True), sides.amin(-1, keepdim=True), -torch.atan2(y, x)], -1))
+
+
+def oriented(boxes: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
+    """The baseline's last stage: five deltas, with the centre forced into the image."""
+    deltas = deltas.float()
+    centre = torch.minimum(_shifted(boxes, deltas[..., :2]).clamp(min=0), extents(size)[..., :2] - 1)
+    return torch.cat([centre, _grown(boxes[..., 2:4], deltas[..., 2:4]), boxes[..., 4:] + deltas[..., 4:]], -1)
 
 
 def log_shape(boxes: Tensor) -> Tensor:
@@ -32,10 +83,9 @@ def log_shape(boxes: Tensor) -> Tensor:
 
 
 def from_cells(cells: Tensor, outputs: Tensor) -> Tensor:
-    """Boxes from cells (..., 3) = (x, y, stride) and outputs (..., 5) = an offset and a `log_shape`."""
+    """The conditional encoder: cells (..., 3) = (x, y, stride), and an offset and a `log_shape` (..., 5)."""
     outputs, stride = outputs.float(), cells[..., 2:]
     size, a, b = outputs[..., 2:].split(1, -1)
     elongation = (a * a + b * b + 1e-8).sqrt()
-    growth = torch.cat([size + elongation, size - elongation], -1).clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH)
-    sides = (_CELL_BOX * stride * growth.exp()).clamp(*_SIDES)
+    sides = _grown(_CELL_BOX * stride, torch.cat([size + elongation, size - elongation], -1)).clamp(*_SIDES)
     return torch.cat([cells[..., :2] + outputs[..., :2] * stride, sides, torch.atan2(b, a) / 2], -1)

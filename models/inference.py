@@ -4,11 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from .rediffdet import ReDiffDet
+from ..errors import DiffdetError
+from .backbones import RERESNET
+from .backbones.steerable import make_plain
+from .base import Model
 
 
 @torch.no_grad()
-def _convolutions_with_norms(model: ReDiffDet) -> list[tuple[nn.Conv2d, str]]:
+def _convolutions_with_norms(model: Model) -> list[tuple[nn.Conv2d, str]]:
     """Each convolution whose output goes straight into a plain batch norm, with that norm's name."""
     made: list[tuple[Tensor, nn.Conv2d]] = []
     pairs: list[tuple[nn.Conv2d, str]] = []
@@ -27,8 +30,9 @@ def _convolutions_with_norms(model: ReDiffDet) -> list[tuple[nn.Conv2d, str]]:
     return pairs
 
 
-def fold_norms(model: ReDiffDet) -> None:
-    """Fold batch norms into the convolutions before them."""
+def fold_norms(model: Model) -> None:
+    """Fold batch norms into the convolutions before them, which become ordinary ones."""
+    make_plain(model)
     for conv, name in _convolutions_with_norms(model):
         norm = model.get_submodule(name)
         statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
@@ -37,12 +41,14 @@ def fold_norms(model: ReDiffDet) -> None:
 
 
 @torch.no_grad()
-def round_weights(model: ReDiffDet) -> None:
+def round_weights(model: Model) -> None:
     """Round every matrix and filter to FP16 values, in a form that folding leaves as it is.
 
     Each norm's scale moves into its convolution first, so that the checkpoint and the folded graph
     hold the same numbers. The norms stay, for fine-tuning.
     """
+    if model.spec.backbone == RERESNET:
+        raise DiffdetError("a ReResNet's filters are sums that FP16 cannot hold exactly; leave out --half-weights")
     for conv, name in _convolutions_with_norms(model):
         norm = model.get_submodule(name)
         assert isinstance(norm, nn.BatchNorm2d) and norm.running_var is not None and norm.running_mean is not None
@@ -58,7 +64,7 @@ def round_weights(model: ReDiffDet) -> None:
             parameter.copy_(parameter.half())
 
 
-def prepare(model: ReDiffDet, device: str, precision: str) -> ReDiffDet:
+def prepare(model: Model, device: str, precision: str) -> Model:
     """Make `model` ready for inference, in place. Geometry stays in float32 at any `precision`."""
     fold_norms(model)
     model.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -4,8 +4,11 @@ Each bin is a weighted sum of rows of one table that holds every level. `taps` s
 training, the CPU and the body of the ONNX function differ only in how they add them up.
 """
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
 import torch
 import torch.nn.functional as F
@@ -24,13 +27,46 @@ def box_levels(boxes: Tensor, spec: PoolSpec) -> Tensor:
     return (scale[..., None] >= steps).int().sum(-1, dtype=torch.int32)
 
 
-def _axis_taps(position: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+def axis_taps(position: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
     """Two cells (..., 2) and their weights. Up to a cell past the edge repeats it; beyond is zero."""
     inside = ((position >= -1) & (position <= cells)).to(position.dtype)
     position = torch.minimum(torch.where(position > 0, position, 0.0), cells - 1)  # also clears NaN
     low = position.floor()
     share = (position - low) * inside
     return torch.stack([low, torch.minimum(low + 1, cells - 1)], -1).int(), torch.stack([inside - share, share], -1)
+
+
+def place(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> tuple[Tensor, ...]:
+    """Where boxes (n, 5) of `images` (n,) pool from.
+
+    Returns their map's first row in `table(maps)`, its height and its width, each (n, 1), and
+    (cx, cy, w, h) in its cells.
+    """
+    levels = box_levels(boxes, spec)
+    starts = itertools.accumulate((m.shape[0] * m.shape[1] * m.shape[2] for m in maps), initial=0)
+    layout = [(start, m.shape[1], m.shape[2]) for m, start in zip(maps, starts, strict=False)]
+    start, height, width = (
+        torch.stack([images.new_full((), n) for n in column]).index_select(0, levels)[:, None]
+        for column in zip(*layout, strict=True)
+    )
+    strides = boxes.new_tensor(spec.strides).index_select(0, levels)[:, None]
+    return start + images[:, None] * height * width, height, width, boxes[:, :4] / strides
+
+
+def adaptive_samples(sides: Tensor, spec: PoolSpec) -> Tensor:
+    """Samples per bin along sides that are given in cells."""
+    return (sides / spec.bins).ceil().clamp(max=native.MAX_SAMPLES)
+
+
+def align_orientation(pooled: Tensor, boxes: Tensor, spec: PoolSpec) -> Tensor:
+    """RiRoIAlign: turn each field of pooled (n, bins^2, c) with its box (n, 5), so that it ignores rotation."""
+    count = spec.orientations
+    if count == 1:
+        return pooled
+    gaps = boxes.new_tensor([[source - output for output in range(count)] for source in range(count)])
+    turns = (gaps + boxes[:, 4, None, None] * (count / (2 * math.pi))) / count
+    weights = (1 - count * (turns - (turns + 0.5).floor()).abs()).relu()  # (n, source, output)
+    return (pooled.reshape(pooled.shape[0], -1, count) @ weights).reshape(pooled.shape)
 
 
 def taps(
@@ -40,13 +76,7 @@ def taps(
 
     `boxes` (n, 5) lie in `images` (n,); each bin has `grid` = (across, down) samples.
     """
-    levels = box_levels(boxes, spec).long()
-    starts = itertools.accumulate((m.shape[0] * m.shape[1] * m.shape[2] for m in maps), initial=0)
-    layout = [(start, m.shape[1], m.shape[2]) for m, start in zip(maps, starts, strict=False)]
-    start, height, width = (
-        torch.stack([images.new_full((), n) for n in column])[levels][:, None] for column in zip(*layout, strict=True)
-    )
-    first_row = start + images[:, None] * height * width
+    first_row, height, width, cells = place(maps, boxes, images, spec)
 
     # Every sample's place in its box, from -0.5 to 0.5, ordered by bin and then within the bin.
     places = [
@@ -54,10 +84,10 @@ def taps(
         for row in range(spec.bins) for col in range(spec.bins) for j in range(grid[1]) for i in range(grid[0])
     ]  # fmt: skip
     across, down = boxes.new_tensor(places).unbind(-1)
-    cx, cy, w, h = (boxes[:, :4] / boxes.new_tensor(spec.strides)[levels][:, None]).split(1, -1)
+    cx, cy, w, h = cells.split(1, -1)
     cos, sin, u, v = boxes[:, 4:].cos(), boxes[:, 4:].sin(), across * w, down * h
-    cols, col_weights = _axis_taps(cx - 0.5 + u * cos - v * sin, width.to(boxes.dtype))
-    rows, row_weights = _axis_taps(cy - 0.5 + u * sin + v * cos, height.to(boxes.dtype))
+    cols, col_weights = axis_taps(cx - 0.5 + u * cos - v * sin, width.to(boxes.dtype))
+    rows, row_weights = axis_taps(cy - 0.5 + u * sin + v * cos, height.to(boxes.dtype))
 
     per_bin = grid[0] * grid[1]
     indices = (first_row[..., None] + rows * width[..., None])[..., None] + cols[..., None, :]
@@ -88,13 +118,12 @@ def _pool_in_torch(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Ten
     if spec.samples:
         pooled = pool(slice(None), (spec.samples, spec.samples))
     else:
-        strides = flat.new_tensor(spec.strides)[box_levels(flat, spec)]
-        grids = (flat[:, 2:4] / strides[:, None] / spec.bins).ceil().clamp(max=native.MAX_SAMPLES).long()
+        grids = adaptive_samples(place(maps, flat, images, spec)[3][:, 2:], spec).long()
         pooled = cells.new_zeros(len(flat), spec.bins**2, cells.shape[1])
         for grid in grids[(grids > 0).all(1)].unique(dim=0):
             chosen = (grids == grid).all(1)
             pooled[chosen] = pool(chosen, (int(grid[0]), int(grid[1])))
-    return pooled.unflatten(0, boxes.shape[:2]).to(maps[0].dtype)
+    return align_orientation(pooled, flat, spec).unflatten(0, boxes.shape[:2]).to(maps[0].dtype)
 
 
 def pool_with_kernel(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
@@ -111,7 +140,7 @@ def pool_with_kernel(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> T
         bins=spec.bins,
         samples=spec.samples,
         finest=spec.finest,
-        orientations=1,
+        orientations=spec.orientations,
         half={torch.float16: True, torch.float32: False}[pooled.dtype],
         stream=torch.cuda.current_stream().cuda_stream if boxes.is_cuda else None,
     )
@@ -128,13 +157,7 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
         return torch.onnx.ops.symbolic(
             f"{ONNX_DOMAIN}::{native.ROI_ALIGN_PLUGIN}",
             [boxes, *maps],
-            {
-                "strides": list(spec.strides),
-                "bins": spec.bins,
-                "samples": spec.samples,
-                "finest": spec.finest,
-                "orientations": 1,
-            },
+            {**asdict(spec), "strides": list(spec.strides)},
             dtype=maps[0].dtype,
             shape=(boxes.shape[0], boxes.shape[1], spec.bins**2, maps[0].shape[3]),
             version=1,
@@ -142,3 +165,16 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
     if boxes.is_cuda and not torch.is_grad_enabled() and native.is_built():
         return pool_with_kernel(maps, boxes, spec)
     return _pool_in_torch(maps, boxes, spec)
+
+
+@dataclass
+class Pooling:
+    """One stage's pooling, not yet done: a fused kernel never needs its result in memory."""
+
+    maps: Sequence[Tensor]
+    boxes: Tensor
+    spec: PoolSpec
+
+    @functools.cached_property
+    def rois(self) -> Tensor:
+        return roi_align(self.maps, self.boxes, self.spec)

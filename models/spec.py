@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..geometry.resize import Resize
+
+REDIFFDET, BASELINE = "rediffdet", "rediffdet-baseline"
+DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O = "diffusiondet", "diffusiondet-mmdet", "diffusiondet-o"
+
 
 @dataclass(frozen=True)
 class PoolSpec:
@@ -12,7 +17,7 @@ class PoolSpec:
     bins: int = 7  # per axis
     samples: int = 2  # per bin and axis; 0 is adaptive, about one per cell
     finest: float = 56.0  # a box leaves the first level when sqrt(w * h) reaches twice this
-    orientations: int = 1
+    orientations: int = 1  # 8 is RiRoIAlign, for channels that come in fields of 8 rotations
 
 
 @dataclass(frozen=True)
@@ -29,25 +34,43 @@ class StageSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A ReDiffDet. The defaults are the paper's, on a ResNet-50."""
+    """A model of any family. The defaults are the ReDiffDet paper's, on a ResNet-50."""
 
     classes: tuple[str, ...] = ()
-    family: str = "rediffdet"
-    backbone: str = "resnet50.tv_in1k"  # a timm name
+    family: str = REDIFFDET
+    backbone: str = "resnet50"
     pool: PoolSpec = PoolSpec()
     stage: StageSpec = StageSpec()
     stages: int = 4
-    conditions: int = 1000  # conditional boxes kept; further rows of the state reuse them
-    points: int = 8
     signal_scale: float = 2.0
     renewal: float = 0.5  # a box that scores no more than this starts again from noise
-    boxes: int = 300  # the default at inference
+    steps: int = 1  # the default at inference
+    boxes: int = 300  # likewise
     nms: float = 0.5
-    size: int = 1024  # images are scaled to fit this square
-    enlarge: bool = True
+    resize: Resize = Resize()  # noqa: RUF009  it is frozen
+    pixel_mean: tuple[float, ...] = (123.675, 116.28, 103.53)
+    pixel_std: tuple[float, ...] = (58.395, 57.12, 57.375)
+    # ReDiffDet only:
+    conditions: int = 1000  # conditional boxes kept; further rows of the state reuse them
+    points: int = 8
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "ModelSpec":
-        pool = PoolSpec(**{**fields["pool"], "strides": tuple(fields["pool"]["strides"])})
-        nested = {"classes": tuple(fields["classes"]), "pool": pool, "stage": StageSpec(**fields["stage"])}
-        return cls(**{**fields, **nested})
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+
+        def build(kind: Any, given: dict[str, Any]) -> Any:
+            return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in given.items()})
+
+        parts = {"pool": PoolSpec, "stage": StageSpec, "resize": Resize}
+        return build(cls, {**fields, **{name: build(kind, fields[name]) for name, kind in parts.items()}})
+
+
+FIVE_LEVELS = PoolSpec(strides=(4, 8, 16, 32, 64))
+_COCO = Resize(1333, 800, antialias=True)
+PUBLISHED = {
+    BASELINE: ModelSpec(family=BASELINE, pool=FIVE_LEVELS, stages=6, boxes=900, nms=0.6),
+    DIFFUSIONDET_O: ModelSpec(family=DIFFUSIONDET_O, pool=FIVE_LEVELS, stages=6, boxes=900, nms=0.6),
+    DIFFUSIONDET: ModelSpec(family=DIFFUSIONDET, stages=6, boxes=500, resize=_COCO),
+    DIFFUSIONDET_MMDET: ModelSpec(family=DIFFUSIONDET_MMDET, stages=6, boxes=500, resize=_COCO),
+}
+"""The settings of the authors' main configurations."""

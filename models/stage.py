@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .pooling import Pooling
 from .spec import StageSpec
 
 PRIOR_LOGIT = -math.log(99)
@@ -55,13 +56,14 @@ class Interaction(nn.Module):
         self.narrow_norm = nn.LayerNorm(dynamic)
         self.wide_norm = nn.LayerNorm(width)
         self.reduce = nn.Linear(bins**2 * width, width)
+        nn.init.normal_(self.reduce.weight, std=0.05)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, features: Tensor, rois: Tensor) -> Tensor:
-        """features (batch, n, width) and rois (batch, n, bins^2, width) to (batch, n, width)."""
+    def forward(self, features: Tensor, pooling: Pooling) -> Tensor:
+        """Features (batch, n, width) in and out."""
         width = features.shape[-1]
         narrow, widen = self.kernels(features.flatten(0, 1)).chunk(2, -1)
-        x = F.relu(self.narrow_norm(rois.flatten(0, 1) @ narrow.unflatten(-1, (width, -1))))
+        x = F.relu(self.narrow_norm(pooling.rois.flatten(0, 1) @ narrow.unflatten(-1, (width, -1))))
         x = F.relu(self.wide_norm(x @ widen.unflatten(-1, (-1, width))))
         return F.relu(self.norm(self.reduce(x.flatten(1)))).view_as(features)
 
@@ -74,11 +76,11 @@ def _tower(width: int, layers: int, last: nn.Linear) -> nn.Sequential:
 class Stage(nn.Module):
     """Attention, instance interaction and a feed-forward block, with towers for classes and boxes.
 
-    A family applies `classify` and `regress` to the modulated features, so it pays only for the
+    A family applies `classify`, `regress` and `orient` to the modulated features, so it pays only for the
     towers whose results it uses.
     """
 
-    def __init__(self, spec: StageSpec, bins: int, classes: int, deltas: int) -> None:
+    def __init__(self, spec: StageSpec, bins: int, classes: int, deltas: int, angles: int, timed: bool) -> None:
         super().__init__()
         width = spec.width
         self.attention = SelfAttention(width, spec.heads)
@@ -87,21 +89,29 @@ class Stage(nn.Module):
             nn.Linear(width, spec.feedforward), nn.ReLU(), nn.Linear(spec.feedforward, width)
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
-        self.modulation = nn.Linear(4 * width, 2 * width)
-        nn.init.zeros_(self.modulation.weight)
-        nn.init.zeros_(self.modulation.bias)
+        self.modulation = nn.Linear(4 * width, 2 * width) if timed else None
+        if self.modulation:
+            nn.init.zeros_(self.modulation.weight)
+            nn.init.zeros_(self.modulation.bias)
+        # Attention and the feed-forward block start silent, so that the RoI is heard from the first step.
+        for layer in (self.attention.out, self.feedforward[2]):
+            for parameter in layer.parameters():
+                nn.init.zeros_(parameter)
         logits, offsets = nn.Linear(width, classes), nn.Linear(width, deltas)
         nn.init.constant_(logits.bias, PRIOR_LOGIT)
         nn.init.normal_(offsets.weight, std=1e-3)
         nn.init.zeros_(offsets.bias)
         self.classify = _tower(width, spec.class_layers, logits)
         self.regress = _tower(width, spec.box_layers, offsets)
+        self.orient = _tower(width, spec.class_layers, nn.Linear(width, angles)) if angles else None
 
-    def forward(self, rois: Tensor, features: Tensor | None, time: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pooling: Pooling, features: Tensor | None, time: Tensor | None) -> tuple[Tensor, Tensor]:
         """The next stage's features (batch, n, width), and the same modulated by time."""
-        f = rois.mean(2) if features is None else features
+        f = pooling.rois.mean(2) if features is None else features
         f = self.norms[0](f + self.attention(f))
-        f = self.norms[1](f + self.interaction(f, rois))
+        f = self.norms[1](f + self.interaction(f, pooling))
         f = self.norms[2](f + self.feedforward(f))
+        if self.modulation is None or time is None:
+            return f, f
         scale, shift = self.modulation(F.silu(time))[:, None].chunk(2, -1)
         return f, f * (1 + scale) + shift

@@ -8,6 +8,7 @@ import pytest
 from diffdet.data.drawing import write_picture
 from diffdet.data.simulation import radar_scene
 from diffdet.geometry import corners, iou
+from diffdet.geometry.resize import Resize
 from diffdet.models.spec import ModelSpec, PoolSpec, StageSpec
 
 TINY = ModelSpec(
@@ -18,17 +19,16 @@ TINY = ModelSpec(
     stages=2,
     conditions=50,
     boxes=40,
-    size=256,
-    enlarge=False,
+    resize=Resize(256, 256, enlarge=False),
 )
 
 
 def tiny_model(**changes):
     import torch
-    from diffdet.models.rediffdet import ReDiffDet
+    from diffdet.models.families import build_model
 
     torch.manual_seed(0)
-    return ReDiffDet(replace(TINY, **changes)).eval()
+    return build_model(replace(TINY, **changes)).eval()
 
 
 def needs(present, what):

@@ -1,6 +1,7 @@
 """The training loop, with periodic checkpoints and exact resumption."""
 
 import hashlib
+import json
 import logging
 import time
 from collections.abc import Sequence
@@ -16,17 +17,28 @@ from tqdm import tqdm
 from ..data.files import write_bytes
 from ..data.labels import Sample
 from ..errors import DiffdetError
+from ..models.backbones import WITHOUT_WEIGHTS
+from ..models.base import Model
 from ..models.checkpoint import WEIGHTS_FILE, Checkpoint
+from ..models.diffusiondet import DiffusionDet
 from ..models.rediffdet import ReDiffDet
-from ..models.spec import ModelSpec
-from .augment import Batch, Batches
-from .objective import objective
+from ..models.spec import BASELINE, ModelSpec
+from . import diffusiondet, rediffdet
+from .batches import Batch, Batches
 from .presets import Recipe
 from .start import freeze, initial_model
 
 log = logging.getLogger(__name__)
 CHECKPOINT_FILE = "checkpoint.safetensors"
 _REPORT_EVERY = 100
+
+
+def objective(model: Model, batch: Batch, recipe: Recipe) -> torch.Tensor:
+    """The class, L1 and overlap losses (3,)."""
+    if isinstance(model, ReDiffDet):
+        return rediffdet.objective(model, batch, recipe)
+    assert isinstance(model, DiffusionDet)
+    return diffusiondet.objective(model, batch, recipe)
 
 
 def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
@@ -78,14 +90,19 @@ def train(
     out: Path,
     *,
     device: torch.device,
-    init: ReDiffDet | None = None,
+    init: Model | None = None,
     resume: bool = False,
     workers: int = 0,
     save_seconds: float = 300,
 ) -> Path:
     """Train into the folder `out` and return the path of the finished weights."""
-    length, latest = recipe.length(len(samples)), out / CHECKPOINT_FILE
-    settings = {**asdict(recipe), "data": _fingerprint(samples)}
+    if spec.family == BASELINE:
+        raise DiffdetError("the ReDiffDet baseline can be exported but not trained; use --preset paper")
+    batches = Batches(samples, spec, recipe)
+    length, latest = recipe.length(batches.epoch), out / CHECKPOINT_FILE
+    settings = json.loads(
+        json.dumps({**asdict(recipe), "init": init is not None, "data": _fingerprint(samples)})
+    )  # as a checkpoint holds them
     if resume:
         start = _resume(latest, spec, settings)
     elif latest.exists() or (out / WEIGHTS_FILE).exists():
@@ -94,7 +111,9 @@ def train(
         torch.manual_seed(recipe.seed)
         start = Checkpoint(initial_model(spec, init), {"iteration": 0})
     model = start.model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    if recipe.freeze:
+    if init is None and spec.backbone in WITHOUT_WEIGHTS:
+        log.info("%s has no ImageNet weights here, so all of it is trained, from scratch", spec.backbone)
+    elif recipe.freeze:
         freeze(model)
     optimizer = _optimizer(model, recipe)
     _restore(optimizer, start.trainer)
@@ -106,7 +125,7 @@ def train(
 
     remaining = range(start.progress["iteration"], length)
     loader = DataLoader(
-        Batches(samples, spec, recipe),
+        batches,
         batch_size=None,
         sampler=remaining,
         num_workers=workers,
@@ -133,7 +152,9 @@ def train(
         recent.append(losses.detach())
         if (iteration + 1) % _REPORT_EVERY == 0 or iteration + 1 == length:
             with bar.external_write_mode():
-                log.info("%d/%d: class %.3f, L1 %.3f, IoU %.3f", iteration + 1, length, *torch.stack(recent).mean(0))
+                log.info(
+                    "%d/%d: class %.3f, L1 %.3f, overlap %.3f", iteration + 1, length, *torch.stack(recent).mean(0)
+                )
             recent.clear()
         if time.monotonic() - saved_at >= save_seconds:
             saved_at = save(iteration + 1)

@@ -1,29 +1,37 @@
-"""Top-k matching, and the focal, L1 and rotated IoU losses that also serve as its costs."""
+"""What every family's objective shares: the forward process, matching and the focal loss."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..geometry.diffusion import TIMESTEPS, signal_levels
 from ..geometry.overlap import may_overlap, paired_iou
-from ..models.coders import log_shape
-from .augment import IGNORED, PADDING
-from .presets import Recipe
+from .batches import IGNORED, PADDING, Batch
 
-CLASS_WEIGHT, L1_WEIGHT, IOU_WEIGHT = 2.0, 2.0, 5.0
 _ALPHA = 0.25
 _IGNORED_IOU = 0.3  # a prediction this close to an ignored object is not called background
 
 
-def focal(logits: Tensor, targets: Tensor, balanced: bool = True) -> Tensor:
-    """Focal loss with gamma = 2, element by element, for targets anywhere in [0, 1]."""
-    loss = F.binary_cross_entropy_with_logits(logits, targets, reduction="none") * (logits.sigmoid() - targets) ** 2
-    return loss * torch.where(targets > 0, _ALPHA, 1 - _ALPHA) if balanced else loss
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """BF16 for the network where a GPU has it. Geometry uses no operator that this affects."""
+    enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 
 
-def l1(boxes: Tensor, objects: Tensor) -> Tensor:
-    """Distance between paired boxes (n, 5), in the object's own size and with no jump at any angle."""
-    offset = (boxes[:, :2] - objects[:, :2]).abs().sum(-1) / (objects[:, 2] * objects[:, 3]).sqrt()
-    return offset + (log_shape(boxes) - log_shape(objects)).abs().sum(-1)
+def diffuse(clean: Tensor) -> tuple[Tensor, Tensor]:
+    """A clean state (batch, ...) at one random timestep per image, and those timesteps."""
+    time = torch.randint(TIMESTEPS, (len(clean),))
+    signal = torch.from_numpy(signal_levels())[time].reshape(-1, *[1] * (clean.ndim - 1)).to(clean)
+    return signal.sqrt() * clean + (1 - signal).sqrt() * torch.randn_like(clean), time.to(clean)
+
+
+def stack_stages(stages: Sequence[tuple[Tensor, ...]], batch: Batch) -> tuple[list[Tensor], Batch]:
+    """Stacked along the batch, the stages are still matched apart but share their kernel launches."""
+    repeated = {name: torch.cat([getattr(batch, name)] * len(stages)) for name in ("sizes", "boxes", "labels")}
+    return [torch.cat(part) for part in zip(*stages, strict=True)], batch._replace(**repeated)
 
 
 @torch.no_grad()
@@ -36,42 +44,50 @@ def overlaps(boxes: Tensor, objects: Tensor, labels: Tensor) -> tuple[Tensor, tu
     return iou, pairs
 
 
-@torch.no_grad()
-def match(logits: Tensor, boxes: Tensor, objects: Tensor, labels: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """For each prediction (batch, n): its object's column or -1, and whether it is to be ignored.
+def cheapest(cost: Tensor, k: Tensor | int, most: int) -> Tensor:
+    """For each prediction, the column of the object that takes it, or -1.
 
-    Each object takes its `top_k` cheapest predictions among those that overlap it. A prediction
-    claimed twice stays with the cheaper object.
+    cost is (batch, n, objects), and infinite where a pair is forbidden. Each object claims its k
+    (batch, 1, objects) <= `most` cheapest predictions; one claimed twice stays with the cheaper object.
     """
-    iou, pairs = overlaps(boxes, objects, labels)
-    image, row, column = pairs
-    own = logits[image, row, labels[image, column].clamp(min=0)]
-    cost = torch.full_like(iou, torch.inf)
-    cost[pairs] = (
-        CLASS_WEIGHT * (focal(own, torch.ones_like(own)) - focal(own, torch.zeros_like(own)))
-        + L1_WEIGHT * l1(boxes[image, row], objects[image, column])
-        + IOU_WEIGHT * (1 - iou[pairs])
-    )
-    cost.masked_fill_((iou < 1e-4) | (labels < 0)[:, None], torch.inf)
-    cheapest = cost.topk(min(top_k, cost.shape[1]), 1, largest=False)
-    price, owner = torch.full_like(cost, torch.inf).scatter_(1, cheapest.indices, cheapest.values).min(2)
-    matched = price.isfinite()
-    ignored = ((iou > _IGNORED_IOU) & (labels == IGNORED)[:, None]).any(2)
-    return torch.where(matched, owner, -1), ignored & ~matched
+    prices, rows = cost.topk(min(most, cost.shape[1]), 1, largest=False)
+    prices.masked_fill_(torch.arange(prices.shape[1], device=cost.device)[:, None] >= k, torch.inf)
+    price, owner = torch.full_like(cost, torch.inf).scatter_(1, rows, prices).min(2)
+    return torch.where(price.isfinite(), owner, -1)
 
 
-def detection_loss(logits: Tensor, boxes: Tensor, objects: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
-    """The weighted class, L1 and IoU losses (3,), per matched prediction.
+class Match(NamedTuple):
+    """The matched pairs as indices, and the predictions (batch, n) that have no class loss."""
 
-    logits (batch, n, classes) and boxes (batch, n, 5) meet objects (batch, m, 5) with labels (batch, m).
-    """
-    owner, ignored = match(logits, boxes, objects, labels, recipe.top_k)
-    image, row = (owner >= 0).nonzero(as_tuple=True)
-    column = owner[image, row]
-    predicted, wanted = boxes[image, row], objects[image, column]
-    iou = paired_iou(predicted, wanted)
+    image: Tensor
+    row: Tensor
+    column: Tensor
+    ignored: Tensor
+
+    @classmethod
+    def of(cls, owner: Tensor, iou: Tensor, labels: Tensor) -> "Match":
+        image, row = (owner >= 0).nonzero(as_tuple=True)
+        near_ignored = ((iou > _IGNORED_IOU) & (labels == IGNORED)[:, None]).any(2)
+        return cls(image, row, owner[image, row], near_ignored & (owner < 0))
+
+    def average(self, sums: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+        """Weighted losses, per matched prediction."""
+        return torch.stack([weight * term for weight, term in zip(weights, sums, strict=True)]) / max(1, len(self.row))
+
+
+def _focal(logits: Tensor, targets: Tensor) -> Tensor:
+    """Focal loss with gamma = 2, for targets anywhere in [0, 1]."""
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none") * (logits.sigmoid() - targets) ** 2
+
+
+def class_cost(logits: Tensor) -> Tensor:
+    """What the focal loss would grow by if these logits' targets were 1 and not 0."""
+    return _ALPHA * _focal(logits, torch.ones_like(logits)) - (1 - _ALPHA) * _focal(logits, torch.zeros_like(logits))
+
+
+def class_loss(logits: Tensor, labels: Tensor, found: Match, quality: Tensor | None = None) -> Tensor:
+    """The focal loss of every logit. With `quality`, that is each matched pair's target, and no alpha applies."""
     targets = torch.zeros_like(logits)
-    targets[image, row, labels[image, column]] = iou.detach() if recipe.iou_targets else torch.ones_like(iou)
-    classes = focal(logits, targets, balanced=not recipe.iou_targets) * ~ignored[..., None]
-    terms = [CLASS_WEIGHT * classes.sum(), L1_WEIGHT * l1(predicted, wanted).sum(), IOU_WEIGHT * (1 - iou).sum()]
-    return torch.stack(terms) / max(1, len(row))
+    targets[found.image, found.row, labels[found.image, found.column]] = 1.0 if quality is None else quality
+    loss = _focal(logits, targets) * ~found.ignored[..., None]
+    return loss * torch.where(targets > 0, _ALPHA, 1 - _ALPHA) if quality is None else loss

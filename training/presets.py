@@ -1,14 +1,25 @@
 """Named pairs of a network and a way to train it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..models.spec import ModelSpec, PoolSpec, StageSpec
+from ..geometry.resize import Resize
+from ..models.backbones import RERESNET
+from ..models.spec import (
+    DIFFUSIONDET,
+    DIFFUSIONDET_MMDET,
+    DIFFUSIONDET_O,
+    PUBLISHED,
+    REDIFFDET,
+    ModelSpec,
+    PoolSpec,
+    StageSpec,
+)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. The defaults are the paper's."""
+    """How to train. The defaults are the ReDiffDet paper's."""
 
     epochs: int = 24
     iterations: int | None = None  # replaces `epochs`
@@ -16,12 +27,17 @@ class Recipe:
     rate: float = 4e-5
     weight_decay: float = 1e-4
     warmup: int = 500
-    cosine: bool = False  # otherwise the rate falls tenfold at 16/24 and 22/24 of the way
-    freeze: bool = True  # the backbone's first level and its batch statistics
+    warmup_from: float = 1 / 3
+    drops: tuple[float, ...] = (16 / 24, 22 / 24)  # shares of the run at which the rate falls tenfold; none is a cosine
+    freeze: bool = True  # the backbone's first level and its batch statistics, if it was pretrained
     boxes: int = 300
-    top_k: int = 4  # predictions matched to each object
-    iou_targets: bool = False  # a matched prediction's target score is its IoU, not 1
-    crop: int | None = None  # train on turned, scaled and shaded crops; otherwise flip whole images
+    weights: tuple[float, float, float] = (2.0, 2.0, 5.0)  # class, L1, overlap: of the losses and the matching costs
+    top_k: int = 4  # ReDiffDet: the decoder's predictions that are matched to each object
+    iou_targets: bool = False  # ReDiffDet: a matched prediction's target score is its IoU, not 1
+    federated: int = 0  # DiffusionDet: the classes that each batch is scored on; 0 is all
+    repeat_below: float = 0.0  # repeat images of classes that appear in a smaller share of the images
+    crop: int | None = None  # train on turned, scaled and shaded crops of this side
+    scales: bool = False  # otherwise, on DETR's random sizes and crops; with neither, on flipped whole images
     seed: int = 0
 
     def length(self, images: int) -> int:
@@ -30,32 +46,60 @@ class Recipe:
 
     def rate_at(self, iteration: int, length: int) -> float:
         done = iteration / length
-        decay = (1 + math.cos(math.pi * done)) / 2 if self.cosine else 0.1 ** ((done >= 16 / 24) + (done >= 22 / 24))
-        return self.rate * decay * min(1.0, (1 + 2 * iteration / self.warmup) / 3)
+        decay = 0.1 ** sum(done >= drop for drop in self.drops) if self.drops else (1 + math.cos(math.pi * done)) / 2
+        return self.rate * decay * min(1.0, self.warmup_from + (1 - self.warmup_from) * iteration / self.warmup)
 
 
+def with_backbone(spec: ModelSpec, backbone: str) -> ModelSpec:
+    """ReDiffDet pools with RiRoIAlign exactly when its backbone has fields of rotations."""
+    orientations = 8 if backbone == RERESNET and spec.family == REDIFFDET else 1
+    return replace(spec, backbone=backbone, pool=replace(spec.pool, orientations=orientations))
+
+
+_SMALL = ModelSpec(
+    backbone="resnet18.a1_in1k",
+    pool=PoolSpec(strides=(4, 8, 16), bins=5, finest=32.0),
+    stage=StageSpec(width=96, heads=3, dynamic=16, feedforward=384, box_layers=1),
+    conditions=500,
+    nms=0.3,
+    resize=Resize(enlarge=False),
+)
+_COCO = Recipe(
+    iterations=450_000,
+    batch=16,
+    rate=2.5e-5,
+    warmup=1000,
+    warmup_from=0.01,
+    drops=(350 / 450, 420 / 450),
+    boxes=500,
+    weights=(2.0, 5.0, 2.0),
+    scales=True,
+)
 PRESETS = {
-    "paper": (ModelSpec(), Recipe()),
     "small": (
-        ModelSpec(
-            backbone="resnet18.a1_in1k",
-            pool=PoolSpec(strides=(4, 8, 16), bins=5, finest=32.0),
-            stage=StageSpec(width=96, heads=3, dynamic=16, feedforward=384),
-            conditions=500,
-            nms=0.3,
-            enlarge=False,
-        ),
+        _SMALL,
         Recipe(
             iterations=8000,
             batch=8,
             rate=1e-3,
             weight_decay=0.05,
             warmup=300,
-            cosine=True,
+            warmup_from=0.1,
+            drops=(),
             freeze=False,
-            boxes=128,
+            boxes=160,
+            top_k=16,
             iou_targets=True,
             crop=320,
         ),
     ),
+    "paper": (with_backbone(ModelSpec(), RERESNET), Recipe()),
+    "diffusiondet-o": (PUBLISHED[DIFFUSIONDET_O], Recipe(rate=2.5e-5, boxes=900)),
+    "coco": (PUBLISHED[DIFFUSIONDET], _COCO),
+    "lvis": (
+        PUBLISHED[DIFFUSIONDET],
+        replace(_COCO, iterations=270_000, drops=(210 / 270, 250 / 270), federated=50, repeat_below=0.001),
+    ),
 }
+USUAL = {DIFFUSIONDET: "coco", DIFFUSIONDET_MMDET: "coco", DIFFUSIONDET_O: "diffusiondet-o"}
+"""The recipe for fine-tuning a model of each upstream family."""

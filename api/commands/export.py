@@ -11,13 +11,19 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", type=Path, metavar="CHECKPOINT")
     add("--out", type=Path, required=True, metavar="BUNDLE", help="a new or empty folder")
-    add("--size", type=number(int, 32, 4096), help="replace the size that images are scaled to fit")
+    add("--config", type=Path, metavar="FILE", help="detectron2's YAML file, or mmengine's resolved .py file")
+    add("--classes", type=Path, metavar="FILE", help="class names, one a line, or a COCO or LVIS annotation file")
+    add("--size", type=number(int, 32, 4096), help="replace the long side's limit; the short side's keeps its ratio")
     add("--half-weights", action="store_true", help="round the weights to FP16, which halves the bundle")
 
 
 def run(args: Namespace) -> None:
-    require("exporting", "export", "torch", "timm", "safetensors", "onnx", "onnxscript", "onnxsim")
+    require("exporting", "export", "torch", "timm", "safetensors", "onnx", "onnxscript", "onnxsim", "yaml")
+    from ..data.names import read_class_names
     from ..export.bundling import export_checkpoint
 
-    export_checkpoint(args.checkpoint, args.out, size=args.size, half_weights=args.half_weights)
+    classes = read_class_names(args.classes) if args.classes else None
+    export_checkpoint(
+        args.checkpoint, args.out, config=args.config, size=args.size, classes=classes, half_weights=args.half_weights
+    )
     print(f"wrote {args.out}; its graphs agree with PyTorch")

@@ -1,4 +1,4 @@
-"""Train a ReDiffDet on labelled datasets."""
+"""Train a detector on labelled datasets."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -14,11 +14,15 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("datasets", nargs="+", type=Path, metavar="DATASET", help="a folder with images/ and labelTxt/")
     add("--out", type=Path, required=True, metavar="DIR", help="where checkpoints and the finished model go")
-    add("--preset", default="small", help="small (the default) or paper; the options below replace its values")
+    add(
+        "--preset",
+        help="small (the default), paper, diffusiondet-o, coco or lvis; the options below replace its values",
+    )
     add("--classes", help="comma-separated classes to learn (default: all); other objects are background")
     add("--init", metavar="MODEL", help="start from a bundle, a checkpoint or 'builtin', keeping its architecture")
-    add("--backbone", help="a timm model name")
-    add("--size", type=number(int, 32, 4096), help="images are scaled to fit this square")
+    add("--config", type=Path, metavar="FILE", help="the configuration of an upstream checkpoint given to --init")
+    add("--backbone", help="resnet50, resnet101, swin_b, lsknet_t, pkinet_t, reresnet50 or a timm model name")
+    add("--size", type=number(int, 32, 4096), help="the limit of an image's long side")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--epochs", type=positive)
     length.add_argument("--iterations", type=positive)
@@ -42,11 +46,11 @@ def run(args: Namespace) -> None:
 
     from ..data.labels import choose_classes, read_dataset
     from ..engine.bundle import BUILTIN
-    from ..models.checkpoint import Checkpoint
+    from ..models.checkpoint import read_model
     from ..training.loop import train
-    from ..training.presets import PRESETS
+    from ..training.presets import PRESETS, USUAL, with_backbone
 
-    if args.preset not in PRESETS:
+    if args.preset not in (None, *PRESETS):
         raise DiffdetError(f"there is no preset {args.preset!r}; choose from {', '.join(PRESETS)}")
     if args.init and args.backbone:
         raise DiffdetError("--init brings its own backbone; leave out --backbone")
@@ -56,9 +60,10 @@ def run(args: Namespace) -> None:
     samples = [sample for dataset in args.datasets for sample in read_dataset(dataset)]
     classes = choose_classes(samples, args.classes.split(",") if args.classes else None)
 
-    spec, recipe = PRESETS[args.preset]
-    init = Checkpoint.read(BUILTIN if args.init == "builtin" else Path(args.init)).model if args.init else None
-    spec = replace(init.spec if init else spec, classes=classes, **_given(args, "backbone", "size"))
+    init = read_model(BUILTIN if args.init == "builtin" else Path(args.init), args.config) if args.init else None
+    spec, recipe = PRESETS[args.preset or (USUAL.get(init.spec.family, "small") if init else "small")]
+    spec = init.spec if init else with_backbone(spec, args.backbone or spec.backbone)
+    spec = replace(spec, classes=classes, resize=spec.resize.with_size(args.size or spec.resize.long_side))
     recipe = replace(recipe, iterations=None) if args.epochs else recipe
     recipe = replace(recipe, **_given(args, "epochs", "iterations", "batch", "rate", "crop", "seed"))
     workers = min(8, os.cpu_count() or 1) if device.type == "cuda" else 0

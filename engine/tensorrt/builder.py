@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
-from ...data.images import STRIDE
 from ...errors import DiffdetError, first_line, require
+from ...geometry.resize import STRIDE
 from .. import gpu
 from ..bundle import GRAPHS, Bundle
 from ..sampling import Shape

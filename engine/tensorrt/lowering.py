@@ -7,6 +7,9 @@ from ...plugins import native
 from ..half import cast_to_half, widen_weights
 from ..sampling import Shape
 
+DENSE = "Dense"
+"""Ends the name of a function's twin that does without the operator RoiAlign, which TensorRT-RTX lacks."""
+
 
 def lower(graph: bytes, precision: str, plugins: bool) -> onnx.ModelProto:
     """Set the precision, and leave the parser no choice between a plugin and a function's body."""
@@ -16,7 +19,12 @@ def lower(graph: bytes, precision: str, plugins: bool) -> onnx.ModelProto:
         model = onnx.shape_inference.infer_shapes(model, strict_mode=True)
         cast_to_half(model.graph)
     if not plugins:
-        return inliner.inline_local_functions(model)
+        defined = {function.name for function in model.functions}
+        for node in plugin_nodes(model):
+            node.op_type += DENSE if node.op_type + DENSE in defined else ""
+        model = inliner.inline_local_functions(model)
+        del model.functions[:]
+        return model
     del model.functions[:]
     for node in plugin_nodes(model):
         node.op_type = native.ROI_ALIGN_PLUGIN

@@ -106,7 +106,9 @@ class _Graphs:
     def backbone(self, image: Buffer, size: Buffer) -> dict[str, Buffer]:
         return self._run("backbone", {"image": image, "size": size})
 
-    def head(self, features: Mapping[str, Buffer], state: Buffer, noise: Buffer, coefficients: Buffer) -> Step:
+    def head(
+        self, features: Mapping[str, Buffer], state: Buffer, noise: Buffer, coefficients: Buffer, final: bool
+    ) -> Step:
         return Step(**self._run("head", features, state=state, noise=noise, coefficients=coefficients))
 
 

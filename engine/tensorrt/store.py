@@ -10,8 +10,8 @@ from typing import NamedTuple
 from platformdirs import user_cache_path
 
 from ...data.files import write_bytes, write_json
-from ...data.images import padded
 from ...errors import DiffdetError
+from ...geometry.resize import padded
 from .. import gpu, probe
 from ..bundle import BUILTIN, GRAPHS, Bundle, digest
 from ..sampling import Shape

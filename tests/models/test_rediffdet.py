@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from diffdet import DiffdetError
-from diffdet.geometry import gaussian, paired_iou
+from diffdet.geometry import paired_iou
 from diffdet.geometry.diffusion import ddim_coefficients
 from diffdet.models.checkpoint import Checkpoint
 from diffdet.models.inference import fold_norms, round_weights
@@ -23,10 +23,10 @@ def no_gradients():
 
 def test_the_clean_state_gives_back_its_box():
     model, rng = tiny_model(), np.random.default_rng(0)
-    conditions = torch.tensor(random_boxes(rng, 50, sides=(10, 60)))
-    boxes = conditions + torch.tensor([1.0, -1, 2, 1, 0.05])
-    state = model.to_state(boxes, torch.randn(50, 8, 2), conditions)
-    assert paired_iou(gaussian.fit(model.to_points(state, conditions)), boxes).min() > 0.999
+    features = {"conditions": torch.tensor(random_boxes(rng, 1, 50, sides=(10, 60)))}
+    boxes = features["conditions"] + torch.tensor([1.0, -1, 2, 1, 0.05])
+    state = model.to_state(boxes, torch.randn(1, 50, 8, 2), features)
+    assert paired_iou(model.to_boxes(state, features), boxes).min() > 0.999
 
 
 def test_what_lies_in_the_padding_does_not_matter():
@@ -37,7 +37,7 @@ def test_what_lies_in_the_padding_does_not_matter():
 
 def test_low_scoring_boxes_are_renewed_image_by_image():
     model, (state, noise) = tiny_model(), torch.randn(2, 2, 30, 8, 2)
-    inputs = model.encode(IMAGE, SIZE), state, noise, torch.tensor(ddim_coefficients(4)[1])
+    inputs = {**model.encode(IMAGE, SIZE), "size": SIZE}, state, noise, torch.tensor(ddim_coefficients(4)[1])
     best = model.step(*inputs)[1].amax(-1)
     following = tiny_model(renewal=best.median().item()).step(*inputs)[2]
     assert torch.equal((following == noise).flatten(2).all(2), best <= best.median())

@@ -8,17 +8,18 @@ import torch
 from diffdet import DiffdetError
 from diffdet.data.labels import read_dataset
 from diffdet.geometry import corners
+from diffdet.geometry.resize import Resize
 from diffdet.models.checkpoint import Checkpoint
-from diffdet.models.rediffdet import ReDiffDet
-from diffdet.training import loop
-from diffdet.training.augment import IGNORED, PADDING, Batch, Batches
-from diffdet.training.losses import detection_loss, l1, match
-from diffdet.training.objective import objective
+from diffdet.models.families import build_model
+from diffdet.training import diffusiondet, loop
+from diffdet.training.batches import IGNORED, PADDING, Batch, Batches
+from diffdet.training.loop import objective
 from diffdet.training.presets import PRESETS, Recipe
+from diffdet.training.rediffdet import detection_loss, l1, match
 from diffdet.training.start import freeze, initial_model
-from support import TINY, assert_refused, tiny_model, write_dataset
+from support import TINY, assert_refused, random_boxes, tiny_model, write_dataset
 
-QUICK = Recipe(iterations=6, batch=2, rate=2e-3, warmup=2, cosine=True, freeze=False, boxes=20, crop=96)
+QUICK = Recipe(iterations=6, batch=2, rate=2e-3, warmup=2, drops=(), freeze=False, boxes=20, crop=96)
 
 
 @pytest.fixture
@@ -32,18 +33,59 @@ def run(samples, out, recipe=QUICK, **options):
     )
 
 
-def test_matching():
+def batch_of(objects, labels, side=64):
+    images, sizes = torch.zeros(1, side, side, 3, dtype=torch.uint8), torch.full((1, 2), float(side))
+    return Batch(images, sizes, objects, torch.tensor([labels]), torch.tensor([5]))
+
+
+def test_top_k_matching():
     objects = torch.tensor([[[10.0, 10, 8, 8, 0], [14, 10, 8, 8, 0], [50, 50, 8, 8, 0], [90, 90, 8, 8, 0]]])
     centres = [(10, 10), (9, 10), (7, 10), (13, 10), (50, 50), (90, 90)]
     boxes = torch.tensor([[[x, y, 8.0, 8, 0] for x, y in centres]])
-    owner, ignored = match(torch.zeros(1, 6, 1), boxes, objects, torch.tensor([[0, 0, IGNORED, PADDING]]), top_k=2)
-    assert owner.tolist() == [[0, 0, -1, 1, -1, -1]]
-    assert ignored.tolist() == [[False, False, False, False, True, False]]
+    found = match(torch.zeros(1, 6, 1), boxes, batch_of(objects, [0, 0, IGNORED, PADDING]), Recipe(), top_k=2)
+    assert (found.row.tolist(), found.column.tolist()) == ([0, 1, 3], [0, 0, 1])
+    assert found.ignored.tolist() == [[False, False, False, False, True, False]]
+
+
+def test_dynamic_k_matching():
+    # The first object has three close boxes, so k = 2. The second loses its cheapest to the first, and takes another.
+    objects = torch.tensor([[[20.0, 20, 20, 20, 0], [20, 20, 10, 10, 0], [1, 1, 1, 1, 1]]])
+    boxes = torch.tensor([[[20.0, 20, s, s, 0] for s in (19, 20, 22)] + [[60, 60, 4, 4, 0]]])
+    found = diffusiondet.match(
+        torch.zeros(1, 4, 1), boxes, None, batch_of(objects, [0, 0, PADDING]), PRESETS["coco"][1]
+    )
+    assert (found.row.tolist(), found.column.tolist()) == ([0, 1, 2], [0, 0, 1])
+
+
+def test_giou_equals_torchvisions():
+    from torchvision.ops import box_convert, generalized_box_iou
+
+    a, b = torch.tensor(random_boxes(np.random.default_rng(0), 2, 30))
+    wanted = generalized_box_iou(*(box_convert(x[:, :4], "cxcywh", "xyxy") for x in (a, b)))
+    torch.testing.assert_close(diffusiondet.generalised_iou(a[:, None], b)[1], wanted)
+
+
+def test_angle_targets_peak_at_the_bin_and_wrap_round():
+    targets = diffusiondet.angle_targets(torch.tensor(math.radians(89.5)))
+    assert targets[179] == 1 and targets[0] == targets[178] == pytest.approx(math.exp(-1 / 72))
+
+
+def test_federated_classes_hold_those_present():
+    batch = batch_of(torch.ones(1, 3, 5), [7, 90, PADDING])._replace(class_images=torch.arange(100))
+    chosen = diffusiondet.federated_classes(batch, 50)
+    assert chosen.sum() == 50 and chosen[7] and chosen[90] and not chosen[0]
+
+
+def test_rare_classes_are_repeated_by_the_root_of_their_rarity(samples):
+    common, rare = samples[0], replace(samples[1], names=("buoy",) * len(samples[1].names))
+    batches = Batches([rare] + [common] * 99, TINY, replace(QUICK, repeat_below=0.0625))
+    drawn = [batches.sample_at(number) is rare for number in range(200 * batches.epoch)]
+    assert sum(drawn) / 200 == pytest.approx(2.5, abs=0.15)
 
 
 def test_the_papers_weights():
     box, target = torch.tensor([[[12.0, 10, 8, 8, 0]]]), torch.tensor([[[10.0, 10, 8, 8, 0]]])
-    losses = detection_loss(torch.zeros(1, 1, 1), box, target, torch.tensor([[0]]), Recipe())
+    losses = detection_loss(torch.zeros(1, 1, 1), box, batch_of(target, [0]), Recipe(), 1)
     assert losses.tolist() == pytest.approx([2 * 0.25 * 0.25 * math.log(2), 2 * 2 / 8, 5 * (1 - 0.6)])
 
 
@@ -59,27 +101,30 @@ def test_the_papers_schedule():
     assert length == 24_000 and rates == pytest.approx([4e-5 / 3, 4e-5, 4e-5, 4e-6, 4e-7])
 
 
-@pytest.mark.parametrize("crop", [None, 128])
-def test_boxes_follow_the_pixels(samples, crop):
-    batches, checked = Batches(samples, replace(TINY, size=160, enlarge=True), replace(QUICK, crop=crop)), 0
+@pytest.mark.parametrize("view", [{"crop": None}, {"crop": 128}, {"crop": None, "scales": True}])
+def test_boxes_follow_the_pixels(samples, view):
+    batches, checked = Batches(samples, replace(TINY, resize=Resize(160, 160)), replace(QUICK, **view)), 0
     for number in range(30):
         image, boxes, labels = batches.view(number)
-        for outline in corners(boxes[labels == 0].numpy()):
+        for outline in corners(boxes[labels == 0]):
             inside = cv2.fillConvexPoly(np.zeros(image.shape[:2], np.uint8), outline.round().astype(np.int32), 1)
-            assert image.numpy()[inside > 0].mean() > 70  # the sea is about 18
+            assert image[inside > 0].mean() > 70  # the sea is about 18
             checked += 1
     assert checked > 15
 
 
-def test_the_papers_preset_takes_a_step_even_without_objects():
-    spec, recipe = PRESETS["paper"]
-    model = ReDiffDet(replace(spec, classes=("ship",))).train()
+@pytest.mark.parametrize("labels", [[PADDING], [0]])
+@pytest.mark.parametrize("preset", ["paper", "diffusiondet-o", "lvis"])
+def test_presets_take_a_step_even_without_objects(preset, labels):
+    spec, recipe = PRESETS[preset]
+    model = build_model(replace(spec, classes=("ship",), stages=1), pretrained=preset == "paper").train()
     freeze(model)
-    batch = Batch(torch.zeros(1, 64, 64, 3, dtype=torch.uint8), torch.ones(1, 1, 5), torch.tensor([[PADDING]]))
-    objective(model, batch, replace(recipe, boxes=10)).sum().backward()
+    batch = batch_of(torch.tensor([[[30.0, 30, 20, 10, 0]]]), labels)
+    objective(model, batch._replace(images=batch.images.random_(256)), replace(recipe, boxes=10)).sum().backward()
     body = model.pyramid.body
-    assert body.layer1[0].conv1.weight.grad is None and not body.bn1.training
-    assert body.layer2[0].conv1.weight.grad.isfinite().all()
+    assert all(p.grad is None for p in body.layer1.parameters()) and not body.layer3[0].bn1.training
+    assert all(p.grad.isfinite().all() for p in body.layer2.parameters())
+    assert any(p.grad.any() for p in body.layer2.parameters())
 
 
 def test_the_loss_falls(samples, tmp_path):

@@ -1,0 +1,58 @@
+"""Backbones. Each takes normalised NCHW pixels and returns its maps, finest first."""
+
+import timm
+import torch
+from torch import nn
+
+from ...errors import DiffdetError, first_line
+from .lsknet import LSKNet
+from .pkinet import PKINet
+from .swin import Swin
+
+RERESNET, SWIN, LSKNET, PKINET = "reresnet50", "swin_b", "lsknet_t", "pkinet_t"
+WITHOUT_WEIGHTS = (RERESNET, LSKNET, PKINET)
+"""timm has no ImageNet weights for these."""
+
+_OWN: dict[str, type[Swin | LSKNet | PKINet]] = {SWIN: Swin, LSKNET: LSKNet, PKINET: PKINet}
+_TIMM_NAMES = {"resnet50": "resnet50.tv_in1k", "resnet101": "resnet101.tv_in1k", RERESNET: "resnet50"}
+_SWIN_WEIGHTS = "swin_base_patch4_window7_224.ms_in22k"
+
+
+def _from_timm(name: str, strides: tuple[int, ...], pretrained: bool) -> tuple[nn.Module, list[int]]:
+    # A name can come from a checkpoint, and timm would follow a "hf-hub:" or "local-dir:" prefix.
+    if not timm.is_model(name) or ":" in name:
+        ours = ", ".join([*_OWN, RERESNET])
+        raise DiffdetError(f"there is no backbone called {name!r}; choose {ours} or one of timm.list_models()")
+    with torch.device("meta"):
+        offered = timm.create_model(name, features_only=True).feature_info.reduction()  # type: ignore[operator,union-attr]
+    if not set(strides) <= set(offered):
+        raise DiffdetError(f"the backbone {name} has strides {offered}; choose one with {list(strides)}")
+    indices = [offered.index(stride) for stride in strides]
+    body = timm.create_model(name, features_only=True, out_indices=indices, pretrained=pretrained)
+    return body, body.feature_info.channels()  # type: ignore[operator,union-attr]
+
+
+def build_backbone(name: str, strides: tuple[int, ...], pretrained: bool) -> tuple[nn.Module, list[int]]:
+    """The backbone up to the last of `strides`, and the width of each map."""
+    try:
+        if name not in _OWN:
+            return _from_timm(_TIMM_NAMES.get(name, name), strides, pretrained and name not in WITHOUT_WEIGHTS)
+        if strides != (4, 8, 16, 32)[: len(strides)]:
+            raise DiffdetError(f"the backbone {name} has the strides 4, 8, 16 and 32, not {list(strides)}")
+        body = _OWN[name](len(strides))
+        if pretrained and isinstance(body, Swin):
+            body.load_classifier(timm.create_model(_SWIN_WEIGHTS, pretrained=True).state_dict())
+        return body, list(body.WIDTHS[: len(strides)])
+    except (OSError, RuntimeError) as error:
+        raise DiffdetError(
+            f"cannot load the backbone {name} ({first_line(error)}); choose another, or start from --init"
+        ) from error
+
+
+def first_layers(body: nn.Module) -> list[nn.Module]:
+    """The stem and the group that makes the first map."""
+    if isinstance(body, Swin | LSKNet | PKINet):
+        return body.first_layers()
+    first = body.feature_info.module_name()[0].replace(".", "_")  # type: ignore[operator,union-attr]
+    names = [name for name, _ in body.named_children()]
+    return list(body.children())[: names.index(first) + 1] if first in names else []

@@ -1,0 +1,99 @@
+"""What every family shares: encode once, refine boxes through the stages, take a DDIM step."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .pooling import Pooling
+from .pyramid import Pyramid
+from .spec import ModelSpec, PoolSpec
+from .stage import Stage, TimeEmbedding
+
+Features = Mapping[str, Tensor]
+"""The backbone graph's outputs, and "size": each image's height and width before padding."""
+
+
+class Refined(NamedTuple):
+    """One stage's result. Its towers run on `modulated`, and only where they are needed."""
+
+    stage: Stage
+    modulated: Tensor  # (batch, n, width)
+    boxes: Tensor  # (batch, n, 5)
+
+    @property
+    def logits(self) -> Tensor:
+        return self.stage.classify(self.modulated).float()
+
+
+class Model(nn.Module):
+    """`encode` is the backbone graph and `step` the head graph."""
+
+    state_shape: tuple[int, ...] = (4,)
+    """Of one box."""
+    diffusion = True
+    """False for a model that makes one pass over random boxes."""
+
+    def __init__(self, spec: ModelSpec, deltas: list[int], pretrained: bool, angles: int = 0) -> None:
+        super().__init__()
+        self.spec = spec
+        self.levels = [f"p{stride.bit_length() - 1}" for stride in spec.pool.strides]
+        self.pyramid = Pyramid(spec, pretrained)
+        self.time = TimeEmbedding(spec.stage.width) if self.diffusion else None
+        self.stages = nn.ModuleList(
+            Stage(spec.stage, spec.pool.bins, len(spec.classes), count, angles, self.diffusion) for count in deltas
+        )
+
+    def to_boxes(self, state: Tensor, features: Features) -> Tensor:
+        """The boxes (batch, n, 5) that a state stands for."""
+        raise NotImplementedError
+
+    def to_state(self, boxes: Tensor, state: Tensor, features: Features) -> Tensor:
+        """The clean state of `boxes`, which were predicted from `state`."""
+        raise NotImplementedError
+
+    def apply_deltas(self, index: int, boxes: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
+        """Stage `index`'s box coder."""
+        raise NotImplementedError
+
+    def pool_spec(self, index: int) -> PoolSpec:
+        return self.spec.pool
+
+    def final_boxes(self, last: Refined) -> Tensor:
+        return last.boxes
+
+    def channels_last(self, maps: list[Tensor]) -> dict[str, Tensor]:
+        return {level: m.permute(0, 2, 3, 1) for level, m in zip(self.levels, maps, strict=True)}
+
+    def encode(self, image: Tensor, size: Tensor) -> dict[str, Tensor]:
+        """All that the steps need to know of an image."""
+        return self.channels_last(self.pyramid(image, size))
+
+    def decode(self, features: Features, boxes: Tensor, time: Tensor) -> Iterator[Refined]:
+        """Refine boxes (batch, n, 5) at timesteps (batch,) or (1,), stage by stage."""
+        embedding, queries = self.time(time) if self.time else None, None
+        for index, stage in enumerate(self.stages):
+            assert isinstance(stage, Stage)
+            spec, boxes = self.pool_spec(index), boxes.detach()
+            maps = [features[level] for level in self.levels[: len(spec.strides)]]
+            queries, modulated = stage(Pooling(maps, boxes, spec), queries, embedding)
+            boxes = self.apply_deltas(index, boxes, stage.regress(modulated), features["size"])
+            yield Refined(stage, modulated, boxes)
+
+    def step(
+        self, features: Features, state: Tensor, noise: Tensor, coefficients: Tensor, final: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """One DDIM step: boxes (batch, n, 5), scores (batch, n, classes) and the next state.
+
+        After the `final` step nothing reads the state, so it is not worked out.
+        """
+        *_, last = self.decode(features, self.to_boxes(state, features), coefficients[:1])
+        boxes, scores = self.final_boxes(last), last.logits.sigmoid()
+        if final or not self.diffusion:
+            return boxes, scores, noise
+        _, of_clean, of_state, sigma = coefficients.split(1)
+        following = of_clean * self.to_state(last.boxes, state, features) + of_state * state + sigma * noise
+        # A box is either carried on or renewed, so one draw serves for both.
+        kept = scores.amax(-1)[(..., *[None] * len(self.state_shape))] > self.spec.renewal
+        return boxes, scores, torch.where(kept, following, noise)

@@ -1,0 +1,20 @@
+"""Builds the model that a specification describes."""
+
+from . import spec as names
+from .base import Model
+from .baseline import Baseline
+from .diffusiondet import DiffusionDet
+from .rediffdet import ReDiffDet
+
+_FAMILIES: dict[str, type[ReDiffDet | Baseline | DiffusionDet]] = {
+    names.REDIFFDET: ReDiffDet,
+    names.BASELINE: Baseline,
+    names.DIFFUSIONDET: DiffusionDet,
+    names.DIFFUSIONDET_MMDET: DiffusionDet,
+    names.DIFFUSIONDET_O: DiffusionDet,
+}
+
+
+def build_model(spec: names.ModelSpec, pretrained: bool = False) -> Model:
+    """With `pretrained`, the backbone is made ready to train: ImageNet weights, where it has any."""
+    return _FAMILIES[spec.family](spec, pretrained)

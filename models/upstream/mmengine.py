@@ -1,0 +1,173 @@
+"""The settings of the ReDiffDet baseline, DiffusionDet-O and mmdetection's DiffusionDet."""
+
+import re
+from dataclasses import replace
+
+from ...geometry.resize import Resize
+from ..backbones import LSKNET, PKINET, RERESNET
+from ..spec import BASELINE, DIFFUSIONDET_O, ModelSpec
+from .settings import Settings
+
+_HARMLESS = (
+    r"\.(_scope_|init_cfg|train_cfg|criterion|loss_\w+|stage_loss_weights|deep_supervision|prior_prob|dropout|inplace"
+    r"|frozen_stages|norm_eval|requires_grad|with_cp|zero_init_residual|pretrained|drop_rate|drop_path_rate|use_box_type"
+    r"|boxtype2tensor|non_blocking|batch_augments|pad_mask|in_channels|radius|window)(\.|$)"
+)
+_NEUTRAL_STEPS = {"LoadImageFromFile", "LoadAnnotations", "ConvertBoxType", "PackDetInputs"}
+_BACKBONES = {
+    "resnet50": {"type": "ResNet", "depth": 50},
+    "resnet101": {"type": "ResNet", "depth": 101},
+    RERESNET: {"type": "ReResNet", "depth": 50},
+    LSKNET: {"type": "LSKNet", "depths": (3, 3, 5, 2), "embed_dims": (32, 64, 160, 256)},
+    PKINET: {"type": "PKINet", "arch": "T", "act_cfg.type": "SiLU", "out_indices": (1, 2, 3, 4)},
+}
+
+
+def _resize(settings: Settings) -> Resize:
+    starts = (r"test_dataloader(\.dataset)+\.pipeline", r"val_dataloader(\.dataset)+\.pipeline", "test_pipeline")
+    found = ([path for path in settings.values if re.fullmatch(start + r"\.\d+\.type", path)] for start in starts)
+    steps: dict[str, str] = {}
+    for path in next(filter(None, found), []):
+        kind = settings.take(path, "")
+        if kind not in _NEUTRAL_STEPS:
+            if kind != ("Pad" if steps else "Resize") or kind in steps:
+                raise settings.refuse(path, "one Resize, and at most a Pad after it")
+            steps[kind] = path.removesuffix("type")
+        elif kind == "LoadImageFromFile":
+            settings.expect(path.removesuffix("type"), {"color_type": "color", "to_float32": False})
+    resize = steps.get("Resize", "test_pipeline.Resize.")
+    if not settings.take(resize + "keep_ratio", False) or resize + "scale" not in settings.values:
+        raise settings.refuse(resize + "keep_ratio", "a Resize with keep_ratio=True and a scale")
+    short_side, long_side = sorted(map(int, settings.numbers(resize + "scale", (0, 0), 32, 4096)))
+    settings.expect(resize, {"backend": {"cv2", "pillow"}, "interpolation": "bilinear"})
+    if pad := steps.get("Pad"):
+        settings.values.setdefault(pad + "size", None)
+        settings.expect(pad, {"size": (long_side, long_side), "pad_val.img": {0, (0, 0, 0)}, "pad_val": 0})
+    for prefix in steps.values():
+        settings.finish(prefix, r"\.(_scope_|clip_object_border)$")
+    return Resize(long_side, short_side, antialias=settings.take(resize + "backend", "") == "pillow", square=bool(pad))
+
+
+def _check_pyramid(spec: ModelSpec, settings: Settings) -> None:
+    common = {"num_stages": 4, "out_indices": (0, 1, 2, 3), "style": "pytorch", "norm_cfg.eps": 1e-5}
+    settings.expect(
+        "model.backbone.", {**common, "norm_cfg.type": {"BN", "SyncBN"}, **_BACKBONES.get(spec.backbone, {})}
+    )
+    if spec.backbone == PKINET and "model.backbone.norm_cfg.type" not in settings.values:
+        raise settings.refuse("model.backbone.norm_cfg", "one, since PKINet's own default has another epsilon")
+    neck = {"type": "ReFPN" if spec.backbone == RERESNET else "FPN", "out_channels": spec.stage.width}
+    settings.expect("model.neck.", {**neck, "start_level": 0, "num_outs": {len(spec.pool.strides), 5}})
+
+
+def _check_stage(spec: ModelSpec, settings: Settings, prefix: str, kind: str) -> None:
+    stage = spec.stage
+    sizes = {"dim_feedforward": stage.feedforward, "num_heads": stage.heads, "dynamic_conv.dynamic_dim": stage.dynamic}
+    towers = {"num_cls_convs": stage.class_layers, "num_reg_convs": stage.box_layers}
+    settings.expect(prefix, {"type": kind, "act_cfg.type": "ReLU", "dynamic_conv.dynamic_num": 2, **sizes, **towers})
+
+
+def _check_pooling(
+    spec: ModelSpec, settings: Settings, prefix: str, levels: int, samples: int, rotated: bool = False
+) -> None:
+    pool = spec.pool
+    kind = "RotatedSingleRoIExtractor" if rotated else "SingleRoIExtractor"
+    extractor = {
+        "featmap_strides": pool.strides[:levels],
+        "out_channels": spec.stage.width,
+        "finest_scale": pool.finest,
+    }
+    settings.expect(prefix, {"type": kind, **extractor})
+    prefix += "roi_layer."
+    if prefix + "sample_num" not in settings.values:
+        settings.values.setdefault(prefix + "sampling_ratio", 0)  # upstream's defaults
+    if rotated:
+        settings.values.setdefault(prefix + "clockwise", False)
+    layer = {"type": "RoIAlignRotated" if rotated else "RoIAlign", "aligned": True, "clockwise": True}
+    settings.expect(
+        prefix,
+        {**layer, "output_size": pool.bins, "out_size": pool.bins, "sampling_ratio": samples, "sample_num": samples},
+    )
+
+
+def _upright_head(spec: ModelSpec, settings: Settings, head: str, kinds: tuple[str, str], stages: int) -> ModelSpec:
+    spec = replace(
+        spec,
+        boxes=settings.number(head + "num_proposals", spec.boxes, 1, 10_000),
+        stage=replace(spec.stage, heads=settings.divisor(head + "single_head.num_heads", 8, spec.stage.width)),
+    )
+    shapes = {"feat_channels": spec.stage.width, "num_classes": len(spec.classes), "num_heads": stages}
+    settings.expect(head, {"type": kinds[0], **shapes})
+    _check_stage(spec, settings, head + "single_head.", kinds[1])
+    _check_pooling(spec, settings, head + "roi_extractor.", len(spec.pool.strides), spec.pool.samples)
+    return spec
+
+
+def _nms(spec: ModelSpec, settings: Settings, prefix: str, kind: str) -> ModelSpec:
+    settings.expect(prefix, {"use_nms": True, "nms.type": kind, "min_bbox_size": 0, "max_per_img": spec.boxes})
+    return replace(spec, nms=settings.number(prefix + "nms.iou_threshold", spec.nms, 0, 1))
+
+
+def _baseline(spec: ModelSpec, settings: Settings) -> ModelSpec:
+    settings.expect("model.", {"type": "GSDet", "test_cfg.rpn": None})
+    spec = _upright_head(spec, settings, "model.rpn_head.", ("Hbox2HboxLayer", "SingleHbox2HboxHead"), spec.stages - 2)
+    head = "model.roi_head."
+    settings.expect(head, {"type": "Decoder", "angle_version": "le90", "num_proposals": spec.boxes, "num_stages": 2})
+    midpoints = {"type": "MidpointOffsetCoderv2", "target_means": (0,) * 6, "target_stds": (0.1,) * 6}
+    oriented = {"type": "DeltaXYWHTRBBoxCoder", "target_means": (0,) * 5, "target_stds": (1,) * 5}
+    oriented |= {"edge_swap": True, "proj_xy": True, "norm_factor": None}  # type: ignore[dict-item]
+    for i, (kind, coder) in enumerate([("Hbox2RboxLayer", midpoints), ("Rbox2RboxLayer", oriented)]):
+        stage = f"{head}bbox_head.{i}."
+        _check_stage(spec, settings, stage, kind)
+        shapes = {
+            "feat_channels": spec.stage.width,
+            "num_classes": len(spec.classes),
+            "pooler_resolution": spec.pool.bins,
+        }
+        settings.expect(
+            stage,
+            {"angle_version": "le90", "cls_predictor_cfg.type": "Linear", "reg_predictor_cfg.type": "Linear", **shapes},
+        )
+        for name in coder:
+            settings.values.setdefault(f"{stage}bbox_coder.{name}", (0,) * (6 - i) if name == "target_means" else None)
+        settings.expect(stage + "bbox_coder.", {"angle_version": "le90", **coder})
+        _check_pooling(spec, settings, f"{head}bbox_roi_extractor.{i}.", 4, spec.pool.samples * i, rotated=i == 1)
+    return _nms(spec, settings, "model.test_cfg.rcnn.", "nms_rotated")
+
+
+def _diffusiondet(spec: ModelSpec, settings: Settings) -> ModelSpec:
+    oriented, head = spec.family == DIFFUSIONDET_O, "model.bbox_head."
+    settings.expect("model.", {"type": "DiffusionDet"})
+    settings.expect(
+        head,
+        {"ddim_sampling_eta": 1, "timesteps": 1000, "box_renewal": True, "use_ensemble": True, "self_condition": False},
+    )
+    settings.expect(head, {"criterion.loss_cls.use_sigmoid": True, "use_focal_loss": True})
+    if oriented:
+        settings.expect(head + "angle_coder.", {"type": "CSLCoder", "angle_version": "le90", "omega": 1})
+        kinds = "AngleBranchDyDiffDetHead", "AngleBranchSingleDiffDetHead"
+    else:
+        kinds = "DynamicDiffusionDetHead", "SingleDiffusionDetHead"
+    spec = replace(
+        _upright_head(spec, settings, head, kinds, spec.stages),
+        signal_scale=settings.number(head + "snr_scale", 2.0, 0.01, 100),
+        steps=settings.number(head + "sampling_timesteps", 1, 1, 100),
+        renewal=settings.number("model.test_cfg.score_thr", 0.5, 0, 1),  # despite its name
+    )
+    return _nms(spec, settings, "model.test_cfg.", "nms_rotated" if oriented else "nms")
+
+
+def apply(spec: ModelSpec, settings: Settings) -> ModelSpec:
+    """`spec`, which the shapes gave, with the settings of a resolved configuration."""
+    _check_pyramid(spec, settings)
+    pixels = "model.data_preprocessor."
+    settings.values.setdefault(pixels + "bgr_to_rgb", False)  # upstream's defaults
+    settings.values.setdefault(pixels + "pad_size_divisor", 1)
+    settings.expect(pixels, {"type": "DetDataPreprocessor", "bgr_to_rgb": True, "pad_size_divisor": 32, "pad_value": 0})
+    spec = replace(
+        (_baseline if spec.family == BASELINE else _diffusiondet)(spec, settings),
+        resize=_resize(settings),
+        pixel_mean=settings.numbers(pixels + "mean", (0.0, 0.0, 0.0), 0, 255),
+        pixel_std=settings.numbers(pixels + "std", (1.0, 1.0, 1.0), 0.001, 255),
+    )
+    settings.finish("model.", _HARMLESS)
+    return spec

@@ -1,0 +1,215 @@
+"""Upstream's tensor names: what they reveal of the architecture, and where each of ours comes from."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...errors import DiffdetError
+from ...geometry.diffusion import signal_levels
+from ..backbones import LSKNET, PKINET, RERESNET, SWIN
+from ..spec import BASELINE, DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O, PUBLISHED, ModelSpec, StageSpec
+
+Weights = Mapping[str, Tensor]
+Rules = list[tuple[str, str | Callable[[re.Match[str]], str]]]
+
+
+def _plus(template: str, offset: int) -> Callable[[re.Match[str]], str]:
+    """A replacement that puts the first group's number, moved by `offset`, into `template`."""
+    return lambda match: template.format(int(match[1]) + offset)
+
+
+_STAGE: Rules = [
+    (r"attention\.qkv\.", "self_attn.in_proj_"),
+    (r"attention\.out", "self_attn.out_proj"),
+    (r"interaction\.kernels", "inst_interact.dynamic_layer"),
+    (r"interaction\.narrow_norm", "inst_interact.norm1"),
+    (r"interaction\.wide_norm", "inst_interact.norm2"),
+    (r"interaction\.reduce", "inst_interact.out_layer"),
+    (r"interaction\.norm", "inst_interact.norm3"),
+    (r"feedforward\.0", "linear1"),
+    (r"feedforward\.2", "linear2"),
+    (r"norms\.(\d)", _plus("norm{}", 1)),
+    (r"modulation", "block_time_mlp.1"),
+    (r"^time\.expand", "HEAD.time_mlp.1"),
+    (r"^time\.mix", "HEAD.time_mlp.3"),
+]
+_RESNET_IN_DETECTRON2: Rules = [
+    (r"body\.conv1", "body.stem.conv1"),
+    (r"body\.bn1", "body.stem.conv1.norm"),
+    (r"layer(\d)", _plus("res{}", 1)),
+    (r"\.bn(\d)", r".conv\1.norm"),
+    (r"downsample\.0", "shortcut"),
+    (r"downsample\.1", "shortcut.norm"),
+]
+_BODIES: dict[str, Rules] = {
+    SWIN: [(r"layers\.(\d)\.downsample", _plus("layers.{}.downsample", -1)), (r"norms\.", "norm")],
+    LSKNET: [
+        (r"groups\.(\d)\.embed_norm", _plus("patch_embed{}.norm", 1)),
+        (r"groups\.(\d)\.embed", _plus("patch_embed{}.proj", 1)),
+        (r"groups\.(\d)\.blocks", _plus("block{}", 1)),
+        (r"groups\.(\d)\.norm", _plus("norm{}", 1)),
+        (r"\.scale(\d)", r".layer_scale_\1"),
+        (r"enter", "attn.proj_1"),
+        (r"leave", "attn.proj_2"),
+        (r"select", "attn.spatial_gating_unit"),
+        (r"near_half", "conv1"),
+        (r"far_half", "conv2"),
+        (r"near", "conv0"),
+        (r"far", "conv_spatial"),
+        (r"choose", "conv_squeeze"),
+        (r"widen", "conv"),
+        (r"mlp\.(\d)", lambda match: "mlp." + ("fc1", "dwconv.dwconv", "", "fc2")[int(match[1])]),
+    ],
+    PKINET: [
+        (r"stem\.down", "stem.down_conv"),
+        (r"stem", "stages.0"),
+        (r"groups\.(\d)", _plus("stages.{}", 1)),
+        (r"\.down\.", ".downsample.down_conv."),
+        (r"\.scale(\d)", r".gamma\1"),
+        (r"enter", "block.pre_conv"),
+        (r"merge", "block.pw_conv"),
+        (r"leave", "block.post_conv"),
+        (r"kernels\.0", "block.dw_conv.conv"),
+        (r"kernels\.(\d)", r"block.dw_conv\1.conv"),
+        (
+            r"context\.(\d)",
+            lambda match: f"block.caa_factor.{('conv1', 'h_conv', 'v_conv', 'conv2')[int(match[1])]}.conv",
+        ),
+        (r"ffn\.norm", "ffn.ffn_layers.1"),
+        (r"ffn\.widen", "ffn.ffn_layers.3.conv"),
+        (r"ffn\.spread", "ffn.ffn_layers.4.conv"),
+        (r"ffn\.narrow", "ffn.ffn_layers.7.conv"),
+    ],
+    RERESNET: [
+        (r"(bn\d|downsample\.1)\.", r"\1.batch_norm_[8]."),
+        (r"body\.conv1\.basis", "body.conv1._basisexpansion.block_expansion_('irrep_0', 'regular').sampled_basis"),
+        (r"\.basis$", "._basisexpansion.block_expansion_('regular', 'regular').sampled_basis"),
+    ],
+}
+_DERIVED = re.compile(
+    # Bookkeeping, what only training reads, and what follows from tensors that are loaded or checked.
+    r"num_batches_tracked$|^criterion\.fed_loss_cls_weights$|\.relative_position_index$|^backbone\.stem\."
+    r"|\.(indices_8|filter|expanded_bias|bias_expansion)$"
+    r"|^(bbox_head\.)?(betas|\w*alphas_cumprod(_prev)?|posterior_(variance|log_variance_clipped|mean_coef[12]))$"
+)
+_HEADS = {DIFFUSIONDET: "head", DIFFUSIONDET_MMDET: "bbox_head", DIFFUSIONDET_O: "bbox_head", BASELINE: "rpn_head"}
+
+
+def _rules(spec: ModelSpec, key: str) -> Rules:
+    if key.startswith("pyramid."):
+        body = _BODIES.get(spec.backbone, _RESNET_IN_DETECTRON2 if spec.family == DIFFUSIONDET else [])
+        if spec.family == DIFFUSIONDET:
+            neck: Rules = [
+                (rf"^pyramid\.{part}\.(\d)", _plus(f"backbone.fpn_{part}{{}}", 2)) for part in ("lateral", "output")
+            ]
+            return [*body, *neck, (r"^pyramid\.body", "backbone.bottom_up")]
+        neck = [
+            (r"^pyramid\.lateral\.(\d)", r"neck.lateral_convs.\1.conv"),
+            (r"^pyramid\.output\.(\d)", r"neck.fpn_convs.\1.conv"),
+        ]
+        return [*body, *neck, (r"^pyramid\.body", "backbone")]
+    classes, boxes = 3 * spec.stage.class_layers, 3 * spec.stage.box_layers
+    towers: Rules = [
+        *((rf"classify\.{classes}\.", "class_logits."), (rf"regress\.{boxes}\.", "bboxes_delta.")),
+        *(
+            (rf"orient\.{classes}\.", "angle_cls."),
+            ("classify", "cls_module"),
+            ("regress", "reg_module"),
+            ("orient", "angle_module"),
+        ),
+    ]
+    if spec.family == BASELINE:
+        towers += [(rf"^stages\.{spec.stages - 2 + i}\.", f"roi_head.bbox_head.{i}.") for i in range(2)]
+        towers += [(r"^(roi_head.*)class_logits", r"\1fc_cls"), (r"^(roi_head.*)bboxes_delta", r"\1fc_reg")]
+    return [*_STAGE, *towers, (r"^stages", "HEAD.head_series"), (r"^HEAD", _HEADS[spec.family])]
+
+
+def _upstream_name(spec: ModelSpec, key: str) -> str:
+    for pattern, replacement in _rules(spec, key):
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def _count(weights: Weights, pattern: str) -> int:
+    """How many distinct numbers fill the group in `pattern`."""
+    return len({match[1] for key in weights if (match := re.match(pattern, key))})
+
+
+def _backbone(weights: Weights) -> str:
+    marks = {
+        "backbone.bottom_up.patch_embed.": SWIN,
+        "backbone.patch_embed1.": LSKNET,
+        "backbone.stages.0.down_conv.": PKINET,
+        "backbone.conv1.weights": RERESNET,
+    }
+    for mark, name in marks.items():
+        if any(key.startswith(mark) for key in weights):
+            return name
+    if name := {6: "resnet50", 23: "resnet101"}.get(
+        _count(weights, r"backbone\.(?:layer3|bottom_up\.res4)\.(\d+)\."), ""
+    ):
+        return name
+    first = next((key for key in weights if key.startswith("backbone.")), "none")
+    raise DiffdetError(
+        f"its backbone (first tensor: {first}) is not a ResNet-50 or 101, Swin-B, LSKNet-T, PKINet-T or ReResNet-50"
+    )
+
+
+def recognise(weights: Weights) -> ModelSpec:
+    """The published settings of the checkpoint's family, with all that its shapes reveal. Classes are numbered."""
+    counts = {family: _count(weights, rf"{head}\.head_series\.(\d+)\.") for family, head in _HEADS.items()}
+    counts[DIFFUSIONDET_MMDET if any(".angle_cls." in key for key in weights) else DIFFUSIONDET_O] = 0
+    family = max(counts, key=counts.__getitem__)
+    if not counts[family]:
+        parts = ", ".join(sorted({key.split(".")[0] for key in weights})[:8])
+        raise DiffdetError(f"it is no DiffusionDet, DiffusionDet-O or ReDiffDet baseline (its parts are {parts})")
+    stage = f"{_HEADS[family]}.head_series.0."
+
+    def shape(name: str, axes: int) -> torch.Size:
+        if stage + name not in weights or weights[stage + name].ndim != axes:
+            raise DiffdetError(f"it lacks the tensor {stage + name}")
+        return weights[stage + name].shape
+
+    (classes, width), (dynamic,) = shape("class_logits.weight", 2), shape("inst_interact.norm1.weight", 1)
+    towers = (_count(weights, re.escape(stage) + rf"{tower}_module\.(\d+)\.") // 2 for tower in ("cls", "reg"))
+    published = PUBLISHED[family]
+    return replace(
+        published,
+        classes=tuple(f"class-{i}" for i in range(classes)),
+        backbone=_backbone(weights),
+        stages=counts[family] + 2 * (family == BASELINE),
+        stage=StageSpec(width, 8, dynamic, shape("linear1.weight", 2)[0], *towers),
+        pool=replace(published.pool, bins=round((shape("inst_interact.out_layer.weight", 2)[1] / width) ** 0.5)),
+    )
+
+
+def _named(kind: str, keys: list[str]) -> DiffdetError:
+    return DiffdetError(f"it {kind} {keys[0]}" + (f" and {len(keys) - 1} more" if keys[1:] else ""))
+
+
+def load_into(module: nn.Module, spec: ModelSpec, weights: Weights, prefix: str = "") -> None:
+    """Load `module`, a model or its part called `prefix`, wholly or not at all."""
+    own = module.state_dict()
+    names = {key: _upstream_name(spec, prefix + key) for key in own if not key.endswith("num_batches_tracked")}
+    if missing := [name for name in names.values() if name not in weights]:
+        raise _named("lacks the tensor", missing)
+    if spare := sorted(key for key in weights.keys() - set(names.values()) if not _DERIVED.search(key)):
+        raise _named("has the spare tensor", spare)
+    for name in (name for name in weights if name.rpartition(".")[2] == "alphas_cumprod"):
+        levels = weights[name].double().numpy()
+        if levels.shape != signal_levels().shape or not np.allclose(levels, signal_levels(), rtol=1e-3, atol=1e-7):
+            raise DiffdetError(f"its {name} is not the cosine schedule of 1000 steps")
+    for key, name in names.items():
+        tensor = weights[name]
+        if name.endswith(".weights") and tensor.shape == (own[key].numel(),):
+            tensor = tensor.view_as(own[key])  # e2cnn keeps its coefficients flat
+        if tensor.shape != own[key].shape:
+            raise DiffdetError(f"its tensor {name} is {list(tensor.shape)}, where {list(own[key].shape)} is needed")
+        if not tensor.isfinite().all():
+            raise DiffdetError(f"its tensor {name} is not finite")
+        own[key] = tensor
+    module.load_state_dict(own)

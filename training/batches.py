@@ -1,0 +1,106 @@
+"""Training batches: which images come when, and their views with their labels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from ..data.images import read_image
+from ..data.labels import Sample
+from ..errors import DiffdetError
+from ..geometry.boxes import corners, transform
+from ..geometry.overlap import intersection
+from ..geometry.resize import padded
+from ..models.spec import DIFFUSIONDET, DIFFUSIONDET_MMDET, ModelSpec
+from . import views
+from .presets import Recipe
+
+PADDING, IGNORED = -1, -2
+"""Labels of rows that are no object, and of objects that are neither taught nor penalised."""
+
+_VISIBLE = 0.6  # an oriented object with less of its area in view is ignored
+
+
+class Batch(NamedTuple):
+    images: Tensor  # (batch, H, W, 3) uint8
+    sizes: Tensor  # (batch, 2): height and width before padding
+    boxes: Tensor  # (batch, objects, 5)
+    labels: Tensor  # (batch, objects)
+    class_images: Tensor  # (classes,): in how many of the dataset's images each class appears
+
+
+def _hulls(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """The upright boxes round what is in view."""
+    low, high = corners(boxes).min(1).clip(0, size), corners(boxes).max(1).clip(0, size)
+    return np.column_stack([(low + high) / 2, high - low, np.zeros(len(boxes))])
+
+
+class Batches(Dataset[Batch | DiffdetError]):
+    """The batch of each iteration. It depends on the seed and the iteration alone, so runs resume exactly."""
+
+    def __init__(self, samples: Sequence[Sample], spec: ModelSpec, recipe: Recipe) -> None:
+        self.samples, self.spec, self.recipe = samples, spec, recipe
+        present = [np.unique(own[(own >= 0) & ~s.difficult]) for s in samples for own in [s.labels(spec.classes)]]
+        self.class_images = np.bincount(np.concatenate(present), minlength=len(spec.classes))
+        # LVIS's repeat factors: sqrt(threshold / share) of an image's rarest class, and at least 1.
+        factors = np.sqrt(recipe.repeat_below * len(samples) / self.class_images.clip(1))
+        self._repeats = np.array([factors[labels].max(initial=1) for labels in present]).cumsum()
+        self.epoch = round(self._repeats[-1])
+        self._order = -1, np.empty(0, int)
+
+    def sample_at(self, number: int) -> Sample:
+        epoch, position = divmod(number, self.epoch)
+        if self._order[0] != epoch:
+            # Evenly spaced marks from a random start round each image's repeats up or down, and keep their sum.
+            rng = np.random.default_rng([self.recipe.seed, 0, epoch])
+            marks = (np.arange(self.epoch) + rng.random()) * self._repeats[-1] / self.epoch
+            self._order = epoch, rng.permutation(np.searchsorted(self._repeats, marks))
+        return self.samples[self._order[1][position]]
+
+    def __getitem__(self, iteration: int) -> Batch | DiffdetError:
+        first = iteration * self.recipe.batch
+        try:
+            images, boxes, labels = zip(*map(self.view, range(first, first + self.recipe.batch)), strict=True)
+        except DiffdetError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+        sizes = np.array([image.shape[:2] for image in images])
+        pixels = np.zeros((len(images), *map(padded, sizes.max(0)), 3), np.uint8)
+        for slot, image in zip(pixels, images, strict=True):
+            slot[: image.shape[0], : image.shape[1]] = image
+        # One row of padding always follows, so a batch without objects needs no special case.
+        rows = [torch.tensor(np.vstack([own, np.ones(5)]), dtype=torch.float32) for own in boxes]
+        tags = [torch.tensor([*own, PADDING]) for own in labels]
+        objects = pad_sequence(rows, True, 1.0), pad_sequence(tags, True, PADDING)
+        return Batch(torch.from_numpy(pixels), torch.tensor(sizes).float(), *objects, torch.tensor(self.class_images))
+
+    def view(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The run's `number`th image, with its boxes and labels."""
+        spec, recipe, sample = self.spec, self.recipe, self.sample_at(number)
+        image, rng = read_image(sample.image), np.random.default_rng([recipe.seed, 1, number])
+        labels = np.where(sample.difficult, IGNORED, sample.labels(spec.classes))
+        wanted = (labels != -1) & (sample.boxes[:, 3] > 0)  # other classes are background
+        boxes, labels, extent = sample.boxes[wanted], labels[wanted], np.array(image.shape[1::-1])
+
+        if recipe.crop:
+            (matrix, size), image = views.cropped(extent, spec.resize, rng, boxes, recipe.crop), views.shade(image, rng)
+        else:
+            matrix, size = (views.rescaled if recipe.scales else views.flipped)(extent, spec.resize, rng)
+        # OpenCV puts a pixel's centre at its index; boxes put it half a pixel further on.
+        shifted = np.column_stack([matrix[:, :2], matrix @ [0.5, 0.5, 1] - 0.5])
+        # The mean normalises to 0, like the padding at inference.
+        image = cv2.warpAffine(image, shifted, tuple(size), borderValue=np.round(spec.pixel_mean).tolist())
+
+        boxes = transform(boxes, matrix)
+        if spec.family in (DIFFUSIONDET, DIFFUSIONDET_MMDET):
+            boxes = _hulls(boxes, size)
+            seen = (boxes[:, 2:4] >= 1).all(1)
+        else:
+            frame = np.broadcast_to([*(size / 2), *size, 0], boxes.shape)
+            visible = intersection(boxes, frame) / (boxes[:, 2] * boxes[:, 3])
+            labels, seen = np.where(visible < _VISIBLE, IGNORED, labels), visible > 0.05
+        return image, boxes[seen], labels[seen]

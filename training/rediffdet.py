@@ -1,0 +1,73 @@
+"""ReDiffDet's objective: point diffusion, top-k matching, and focal, L1 and rotated IoU losses."""
+
+import torch
+from torch import Tensor
+
+from ..geometry.overlap import paired_iou
+from ..models.coders import from_cells, log_shape
+from ..models.rediffdet import ReDiffDet
+from .batches import PADDING, Batch
+from .losses import Match, cheapest, class_cost, class_loss, diffuse, mixed_precision, overlaps, stack_stages
+from .presets import Recipe
+
+_PAIRED_IOU = 0.1
+_ENCODER_TOP_K = 4  # more would fill the conditional boxes with copies of a few objects
+
+
+def l1(boxes: Tensor, objects: Tensor) -> Tensor:
+    """Distance between paired boxes (n, 5), in the object's own size and with no jump at any angle."""
+    offset = (boxes[:, :2] - objects[:, :2]).abs().sum(-1) / (objects[:, 2] * objects[:, 3]).sqrt()
+    return offset + (log_shape(boxes) - log_shape(objects)).abs().sum(-1)
+
+
+@torch.no_grad()
+def match(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, top_k: int) -> Match:
+    """Each object takes its `top_k` cheapest predictions among those that overlap it."""
+    iou, pairs = overlaps(boxes, batch.boxes, batch.labels)
+    image, row, column = pairs
+    costs = (
+        class_cost(logits[image, row, batch.labels[image, column].clamp(min=0)]),
+        l1(boxes[image, row], batch.boxes[image, column]),
+        1 - iou[pairs],
+    )
+    cost = torch.full_like(iou, torch.inf)
+    cost[pairs] = torch.stack([weight * term for weight, term in zip(recipe.weights, costs, strict=True)]).sum(0)
+    cost.masked_fill_((iou < 1e-4) | (batch.labels < 0)[:, None], torch.inf)
+    return Match.of(cheapest(cost, top_k, top_k), iou, batch.labels)
+
+
+def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, top_k: int) -> Tensor:
+    """The weighted class, L1 and IoU losses (3,) of logits (batch, n, classes) and boxes (batch, n, 5)."""
+    found = match(logits, boxes, batch, recipe, top_k)
+    predicted, wanted = boxes[found.image, found.row], batch.boxes[found.image, found.column]
+    iou = paired_iou(predicted, wanted)
+    classes = class_loss(logits, batch.labels, found, iou.detach() if recipe.iou_targets else None)
+    return found.average([classes.sum(), l1(predicted, wanted).sum(), (1 - iou).sum()], recipe.weights)
+
+
+@torch.no_grad()
+def noisy_boxes(model: ReDiffDet, features: dict[str, Tensor], batch: Batch, count: int) -> tuple[Tensor, Tensor]:
+    """The forward process: boxes (batch, count, 5) at a random timestep (batch,) per image.
+
+    A conditional box diffuses from the object that it overlaps most, or from itself if none.
+    """
+    conditions = model.conditions(features, count)
+    iou, _ = overlaps(conditions, batch.boxes, batch.labels.clamp(min=PADDING))
+    best, column = iou.max(2, keepdim=True)
+    clean = torch.where(best > _PAIRED_IOU, batch.boxes.gather(1, column.expand(-1, -1, 5)), conditions)
+    draw = torch.randn(*conditions.shape[:2], *model.state_shape, device=conditions.device)
+    state, time = diffuse(model.to_state(clean, draw, features))
+    return model.to_boxes(state, features), time
+
+
+def objective(model: ReDiffDet, batch: Batch, recipe: Recipe) -> Tensor:
+    """The class, L1 and IoU losses (3,), summed over the encoder and every decoder stage."""
+    with mixed_precision(batch.images.device):
+        features, dense = model.survey(batch.images, batch.sizes)
+        features["size"] = batch.sizes
+        stages = [
+            (s.logits, s.boxes) for s in model.decode(features, *noisy_boxes(model, features, batch, recipe.boxes))
+        ]
+    encoder = detection_loss(dense.logits, from_cells(dense.cells, dense.outputs), batch, recipe, _ENCODER_TOP_K)
+    (logits, boxes), repeated = stack_stages(stages, batch)
+    return encoder + len(stages) * detection_loss(logits, boxes, repeated, recipe, recipe.top_k)
