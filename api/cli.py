@@ -6,11 +6,19 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .commands import build, demo, detect, evaluate, export, train
+from .commands import bench, build, demo, detect, evaluate, export, train
 from .commands.options import report
 from .errors import DiffdetError
 
-_COMMANDS = {"demo": demo, "detect": detect, "eval": evaluate, "train": train, "export": export, "build": build}
+_COMMANDS = {
+    "demo": demo,
+    "detect": detect,
+    "eval": evaluate,
+    "bench": bench,
+    "train": train,
+    "export": export,
+    "build": build,
+}
 
 
 class _Parser(argparse.ArgumentParser):

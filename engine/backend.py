@@ -1,14 +1,18 @@
 """What the detector asks of a back end."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 import numpy as np
 
-from .postprocess import suppress
+from .postprocess import suppress_each
 from .sampling import Graphs, Job, Shape, sample
+
+T = TypeVar("T")
 
 
 class Backend(ABC):
@@ -40,7 +44,24 @@ class Backend(ABC):
             pooled = slice(-job.settings.pooled_steps, None)
             yield np.stack(boxes[pooled], 1), np.stack(scores[pooled], 1)
 
-    def detect(self, job: Job) -> list[np.ndarray]:
-        """Each image's rows after NMS; see `postprocess`."""
+    def start(self, job: Job) -> Callable[[], list[np.ndarray]]:
+        """Begin a job. What it returns, called once, waits for each image's rows after NMS; see `postprocess`."""
         (last,) = deque(self.steps(job), maxlen=1)
-        return [suppress(boxes, scores, job.settings) for boxes, scores in zip(*last, strict=True)]
+        return lambda: suppress_each(*last, job.settings)
+
+    def repeatable(self, work: Callable[[], T]) -> tuple[T, Callable[[], object]]:
+        """The result of `work` on the graphs, and what does that work again and waits for it."""
+        return work(), work
+
+    def stages(self, job: Job) -> dict[str, Callable[[], object]]:
+        """Each stage of a job by itself, for timing."""
+        graphs = self.graphs(job.shape)
+        image, size, noise, coefficients = map(graphs.put, job.inputs())
+        features, encode = self.repeatable(functools.partial(graphs.backbone, image, size))
+        stages, state, count = {"resize": job.pixels, "backbone": encode}, noise[0], job.settings.steps
+        for i in range(count):
+            inputs = {**features, "size": size}, state, noise[i + 1], coefficients[i], i == count - 1
+            step, stages[f"step {i + 1}"] = self.repeatable(functools.partial(graphs.head, *inputs))
+            state = step.next_state
+        (last,) = deque(self.steps(job), maxlen=1)
+        return {**stages, "NMS": lambda: suppress_each(*last, job.settings)}

@@ -53,9 +53,9 @@ class Bundle:
             if (version := fields.pop("format")) != FORMAT:
                 raise DiffdetError(f"{path} has bundle format {version}; upgrade diffdet to read it")
             typed = {name: tuple(fields[name]) for name in ("classes", "state_shape")}
-            manifest = Manifest(**{**fields, **typed, "resize": Resize(**fields["resize"])})
-            if lacking := {PROBE, *GRAPHS.values()} - manifest.files.keys():
-                raise KeyError(*sorted(lacking))
+            manifest = Manifest(
+                **{**fields, **typed, "resize": Resize(**fields["resize"]), "files": dict(fields["files"])}
+            )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DiffdetError(
                 f"{path / MANIFEST} is damaged ({first_line(error)}); export the bundle again"

@@ -1,11 +1,8 @@
 """The public detector."""
 
 import logging
-import os
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, overload
@@ -13,45 +10,17 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..data.images import as_rgb, read_image
 from ..data.results import Detections
 from ..errors import DiffdetError
 from .backend import Backend
 from .bundle import Bundle
 from .postprocess import suppress, to_detections
-from .sampling import Job, Settings
+from .sampling import MAX_BATCH, Job, Settings
 from .selection import best_backend, open_backend
+from .sources import Source, batches, load, read_ahead
 
 log = logging.getLogger(__name__)
-Source: TypeAlias = str | os.PathLike[str] | np.ndarray
-_READERS = min(8, os.cpu_count() or 1)
-
-
-def _load(source: Source) -> np.ndarray:
-    if isinstance(source, np.ndarray):
-        return as_rgb(source)
-    if isinstance(source, str | os.PathLike):
-        return read_image(Path(source))
-    raise DiffdetError(f"an image must be a path or a NumPy array, not {type(source).__name__}")
-
-
-def _read_ahead(sources: Iterable[Source]) -> Iterator[np.ndarray | DiffdetError]:
-    """Decode a few files in threads while the model runs."""
-
-    def result(item: Future[np.ndarray]) -> np.ndarray | DiffdetError:
-        try:
-            return item.result()
-        except DiffdetError as error:
-            return error
-
-    with ThreadPoolExecutor(_READERS) as pool:
-        waiting: deque[Future[np.ndarray]] = deque()
-        for source in sources:
-            waiting.append(pool.submit(_load, source))
-            if len(waiting) > _READERS:
-                yield result(waiting.popleft())
-        while waiting:
-            yield result(waiting.popleft())
+Result: TypeAlias = tuple[np.ndarray, Detections | DiffdetError]
 
 
 class Detector:
@@ -133,10 +102,16 @@ class Detector:
             self._latest = key, settings
         return settings
 
-    def _detect(self, images: Sequence[np.ndarray], settings: Settings) -> list[Detections]:
+    def _start(self, images: Sequence[np.ndarray], settings: Settings) -> Callable[[], list[Result]]:
         with self._turn() as backend:
-            results = backend.detect(Job(images, settings))
-        return [to_detections(rows, image, settings) for rows, image in zip(results, images, strict=True)]
+            wait = backend.start(Job(images, settings))
+
+        def finish() -> list[Result]:
+            with self._turn():
+                results = wait()
+            return [(image, to_detections(rows, image, settings)) for image, rows in zip(images, results, strict=True)]
+
+        return finish
 
     @overload
     def __call__(self, source: Source, **options: Any) -> Detections: ...  # type: ignore[overload-overlap]
@@ -147,7 +122,7 @@ class Detector:
     def __call__(self, source: Source | Sequence[Source], **options: Any) -> Detections | list[Detections]:
         """Detect in a file or an RGB array; a list gives a list. For the options, see `settings`."""
         if not isinstance(source, list | tuple):
-            return self._detect([_load(source)], self.settings(**options))[0]  # type: ignore[arg-type]
+            return self._start([load(source)], self.settings(**options))()[0][1]  # type: ignore[arg-type,return-value]
         results = []
         for _, found in self.stream(source, **options):
             if isinstance(found, DiffdetError):
@@ -155,40 +130,32 @@ class Detector:
             results.append(found)
         return results
 
-    def stream(
-        self, sources: Iterable[Source], **options: Any
-    ) -> Iterator[tuple[np.ndarray, Detections | DiffdetError]]:
+    def stream(self, sources: Iterable[Source], batch: int | None = None, **options: Any) -> Iterator[Result]:
         """Yield each image with its detections, in order, in constant memory.
 
         An unreadable source yields an empty image and its error, and the rest go on. Sources are
-        read a few ahead, so an array must not be reused until its result has come.
+        read a few ahead, so an array must not be reused until its result has come. `batch` images
+        of one size run together; by default, as many as the back end was built for.
         """
         settings = self.settings(**options)
-        batch: list[np.ndarray] = []
         with self._turn() as backend:
-            limit, canvas = backend.batch, self._manifest.resize.canvas
-
-        def flush() -> Iterator[tuple[np.ndarray, Detections]]:
-            if batch:
-                yield from zip(batch, self._detect(batch, settings), strict=True)
-                batch.clear()
-
-        for image in _read_ahead(sources):
-            if isinstance(image, DiffdetError):
-                yield from flush()
-                yield np.empty((0, 0, 3), np.uint8), image
-                continue
-            # More padding would change the detections, so only images of one canvas run together.
-            if batch and canvas(image.shape) != canvas(batch[0].shape):
-                yield from flush()
-            batch.append(image)
-            if len(batch) == limit:
-                yield from flush()
-        yield from flush()
+            limit = backend.batch if batch is None else batch
+        if not 1 <= limit <= MAX_BATCH:
+            raise DiffdetError(f"batch must be from 1 to {MAX_BATCH}, not {batch}")
+        finish: Callable[[], list[Result]] = list
+        for group in batches(read_ahead(sources), self._manifest.resize, limit):
+            # The next batch is on its way to the device while the last one runs.
+            previous = finish
+            if isinstance(group, DiffdetError):
+                finish = [(np.empty((0, 0, 3), np.uint8), group)].copy  # type: ignore[assignment]
+            else:
+                finish = self._start(group, settings)
+            yield from previous()
+        yield from finish()
 
     def steps(self, source: Source, **options: Any) -> Iterator[Detections]:
         """Yield the detections so far after every step. A step runs only when it is asked for."""
-        image, settings = _load(source), self.settings(**options)
+        image, settings = load(source), self.settings(**options)
         with self._turn() as backend:
             results = backend.steps(Job([image], settings))
         try:
@@ -199,3 +166,13 @@ class Detector:
         finally:
             with self._lock, backend.active():
                 del results  # frees its device memory while the device is current
+
+    @contextmanager
+    def stages(self, source: Source, **options: Any) -> Iterator[dict[str, Callable[[], object]]]:
+        """For timing: a call for each stage of detecting in `source`, which does it and waits for it."""
+        with self._turn() as backend:
+            stages = backend.stages(Job([load(source)], self.settings(**options)))
+            try:
+                yield stages
+            finally:
+                stages.clear()  # frees their device memory while the device is current

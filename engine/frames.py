@@ -2,49 +2,35 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ..plugins import native
-from .backend import Backend
-from .postprocess import check_finite, suppress
+from .backend import Backend, T
+from .device import Device
+from .postprocess import check_finite, suppress_each
 from .sampling import Graphs, Job, Settings, sample
 
 MAX_FRAMES = 8
 """Captures kept, least recently used out first. Each fixes its shapes and holds its own buffers."""
 
-
-class Device(Protocol):
-    """One CUDA stream and its memory, from pycuda or PyTorch. Tensors index along their first axis."""
-
-    @property
-    def stream(self) -> int: ...
-
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any: ...
-
-    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray: ...
-
-    def address(self, tensor: Any) -> int: ...
-
-    def upload(self, target: Any, source: np.ndarray) -> None: ...
-
-    def download(self, target: np.ndarray, source: Any) -> None: ...
-
-    def copy(self, target: Any, source: Any) -> None: ...
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Record what `work` enqueues, without running it, and return what replays it."""
-
-    def synchronize(self) -> None: ...
+_MAX_SOURCE_BYTES = 64 << 20  # a larger image is resized on the host, which saves uploading it
 
 
-class _Mirror:
-    """A device tensor and its twin in pinned host memory."""
+class _Slot:
+    """The pinned memory of one job in flight."""
 
-    def __init__(self, device: Device, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> None:
-        self.host, self.tensor = device.pinned(shape, dtype), device.empty(shape, dtype)
+    def __init__(self, device: Device, outputs: list[Any], batch: int) -> None:
+        self._device = device
+        self.outputs = [device.pinned(tuple(output.shape), np.float32) for output in outputs]
+        self.sizes = device.pinned((batch, 2), np.float32)
+        self._bytes = np.empty(0, np.uint8)
+
+    def pixels(self, count: int) -> np.ndarray:
+        if count > len(self._bytes):
+            self._bytes = self._device.pinned((count,), np.uint8)
+        return self._bytes[:count]
 
 
 class Frame:
@@ -53,64 +39,108 @@ class Frame:
     def __init__(self, device: Device, graphs: Graphs, job: Job) -> None:
         self._device, self._graphs = device, graphs
         shape, settings = job.shape, job.settings
-        self._image = _Mirror(device, (*shape[:3], 3), np.uint8)
-        self._size = _Mirror(device, (shape.batch, 2))
-        self._noise = _Mirror(device, job.noise.shape)
+        self._source = device.empty((1,), np.uint8)
+        self._image = device.empty((*shape[:3], 3), np.uint8)
+        self._size = device.empty((shape.batch, 2), np.float32)
+        self._noise = device.empty(job.noise.shape, np.float32)
         self._coefficients = graphs.put(settings.coefficients)
-        self._uploaded: Settings | None = None
-        self._size.host[:] = 0
+        self._uploaded_sizes = np.empty(0)
+        self._uploaded_noise: Settings | None = None
 
         pooled, classes = (shape.batch, settings.pooled_steps, shape.boxes), len(settings.manifest.classes)
+        self._boxes, self._scores = self._outputs = [device.empty((*pooled, n), np.float32) for n in (5, classes)]
         self._nms: native.Nms | None = None
         if native.is_built():
-            self._boxes, self._scores = (device.empty((*pooled, n), np.float32) for n in (5, classes))
-            self._outputs = [_Mirror(device, (shape.batch, pooled[1] * pooled[2], 7))]
+            count = settings.pooled_steps * shape.boxes
             nms = self._nms = native.Nms(steps=settings.groups, batch=shape.batch, classes=classes)
-            nms.boxes_per_step = pooled[1] * pooled[2] // settings.groups
-            self._workspace = device.empty((native.nms_workspace(nms),), np.uint8)
-            tensors = self._boxes, self._scores, self._outputs[0].tensor, self._workspace
+            nms.boxes_per_step, nms.threshold = count // settings.groups, settings.manifest.nms
+            self._outputs = [device.empty((shape.batch, count, 7), np.float32)]
+            self._workspace = device.empty((nms.workspace_bytes(),), np.uint8)
+            tensors = self._boxes, self._scores, *self._outputs, self._workspace
             nms.boxes, nms.scores, nms.detections, nms.workspace = map(device.address, tensors)
-            nms.threshold = settings.manifest.nms
-        else:
-            self._outputs = [_Mirror(device, (*pooled, n)) for n in (5, classes)]
-            self._boxes, self._scores = (output.tensor for output in self._outputs)
 
-        self._upload(job)
+        self._free = [_Slot(device, self._outputs, shape.batch)]
+        self._prepare(job, self._free[0])
         self._enqueue()  # lets the libraries choose kernels and allocate, which a capture forbids
         device.synchronize()
         self._replay = device.capture(self._enqueue)
 
     def _enqueue(self) -> None:
         batch, pooled = self._boxes.shape[:2]
-        steps = sample(self._graphs, self._image.tensor, self._size.tensor, self._noise.tensor, self._coefficients)
-        for slot, step in enumerate(steps, pooled - self._coefficients.shape[0]):
-            for image in range(batch if slot >= 0 else 0):
-                self._device.copy(self._boxes[image][slot], step.boxes[image])
-                self._device.copy(self._scores[image][slot], step.scores[image])
+        steps = sample(self._graphs, self._image, self._size, self._noise, self._coefficients)
+        for place, step in enumerate(steps, pooled - self._coefficients.shape[0]):
+            for image in range(batch if place >= 0 else 0):
+                self._device.copy(self._boxes[image][place], step.boxes[image])
+                self._device.copy(self._scores[image][place], step.scores[image])
         if self._nms:
-            native.nms(self._nms, self._device.stream)
+            self._nms.run(self._device.stream)
 
-    def _upload(self, job: Job) -> None:
-        self._device.upload(self._image.tensor, job.pixels(self._image.host))
-        if not np.array_equal(sizes := job.sizes, self._size.host):
-            self._size.host[:] = sizes
-            self._device.upload(self._size.tensor, self._size.host)
-        if job.settings is not self._uploaded:
-            self._noise.host[:] = job.noise
-            self._device.upload(self._noise.tensor, self._noise.host)
-            self._uploaded = job.settings
+    def _resizes_on_device(self, job: Job) -> bool:
+        return bool(self._nms) and all(image.nbytes <= _MAX_SOURCE_BYTES for image in job.images)
 
-    def run(self, job: Job) -> list[np.ndarray]:
-        self._upload(job)
+    def _upload(self, job: Job, slot: _Slot) -> None:
+        if not self._resizes_on_device(job):
+            shape = tuple(self._image.shape)
+            self._device.upload(self._image, job.pixels(slot.pixels(int(np.prod(shape))).reshape(shape)))
+            return
+        staged, start = slot.pixels(sum(image.nbytes for image in job.images)), 0
+        if len(staged) > self._source.shape[0]:
+            self._device.synchronize()  # an earlier job may still be reading the old buffer
+            self._source = self._device.empty(staged.shape, np.uint8)
+        for image in job.images:
+            part = slice(start, start := start + image.nbytes)
+            np.copyto(staged[part].reshape(image.shape), image)
+            self._device.upload(self._source[part], staged[part])
+
+    def _resize(self, job: Job) -> None:
+        rule, source = job.settings.manifest.resize, self._device.address(self._source)
+        for index, image in enumerate(job.images):
+            sizes = *image.shape[:2], *rule.scaled(image.shape), *self._image.shape[1:3]
+            canvas = self._device.address(self._image[index])
+            native.Resize(source, canvas, 3 * image.shape[1], *sizes, 3, False, rule.antialias).run(self._device.stream)
+            source += image.nbytes
+
+    def _prepare(self, job: Job, slot: _Slot) -> None:
+        self._upload(job, slot)
+        if self._resizes_on_device(job):
+            self._resize(job)
+        if not np.array_equal(sizes := job.sizes, self._uploaded_sizes):
+            slot.sizes[:] = self._uploaded_sizes = sizes
+            self._device.upload(self._size, slot.sizes)
+        if job.settings is not self._uploaded_noise:
+            self._device.upload(self._noise, job.noise)  # pageable memory has been read when this returns
+            self._uploaded_noise = job.settings
+
+    def _download(self, slot: _Slot) -> None:
+        for target, output in zip(slot.outputs, self._outputs, strict=True):
+            self._device.download(target, output)
+
+    def start(self, job: Job) -> Callable[[], list[np.ndarray]]:
+        slot = self._free.pop() if self._free else _Slot(self._device, self._outputs, len(job.images))
+        self._prepare(job, slot)
         self._replay()
-        for output in self._outputs:
-            self._device.download(output.host, output.tensor)
-        self._device.synchronize()
-        results = [output.host for output in self._outputs]
-        if not self._nms:
-            return [suppress(boxes, scores, job.settings) for boxes, scores in zip(*results, strict=True)]
-        check_finite(*results)
-        return [rows[rows[:, 6] >= 0] for rows in results[0]]
+        self._download(slot)
+        wait = self._device.mark()
+
+        def finish() -> list[np.ndarray]:
+            wait()
+            try:
+                if not self._nms:
+                    return suppress_each(slot.outputs[0], slot.outputs[1], job.settings)
+                check_finite(slot.outputs[0])
+                return [rows[rows[:, 6] >= 0] for rows in slot.outputs[0]]
+            finally:
+                self._free.append(slot)
+
+        return finish
+
+    def transfers(self, job: Job) -> dict[str, Callable[[], None]]:
+        """What a frame enqueues besides the graphs, stage by stage."""
+        slot = self._free[-1]
+        stages = {"upload": lambda: self._upload(job, slot), "download": lambda: self._download(slot)}
+        if (nms := self._nms) and self._resizes_on_device(job):
+            stages |= {"resize": lambda: self._resize(job), "NMS": lambda: nms.run(self._device.stream)}
+        return stages
 
 
 class CapturingBackend(Backend):
@@ -120,19 +150,43 @@ class CapturingBackend(Backend):
         self._device = device
         self._frames: OrderedDict[tuple[object, ...], Frame] = OrderedDict()
 
-    def frame(self, job: Job) -> Frame:
+    def _frame(self, job: Job) -> Frame:
         key = (job.shape, job.settings.steps, job.settings.pooled_steps)
         if key not in self._frames:
-            if len(self._frames) == MAX_FRAMES:
-                self._frames.popitem(last=False)
+            self.forget(keep=MAX_FRAMES - 1)
             frame = Frame(self._device, self.graphs(job.shape), job)
             self._frames[key] = frame
         self._frames.move_to_end(key)
         return self._frames[key]
 
-    def detect(self, job: Job) -> list[np.ndarray]:
-        return self.frame(job).run(job)
+    def forget(self, keep: int = 0) -> None:
+        """Free all but the latest captures."""
+        self._device.synchronize()
+        while len(self._frames) > keep:
+            self._frames.popitem(last=False)
+
+    def start(self, job: Job) -> Callable[[], list[np.ndarray]]:
+        return self._frame(job).start(job)
+
+    def _waited(self, enqueue: Callable[[], object]) -> Callable[[], object]:
+        def run() -> None:
+            enqueue()
+            self._device.synchronize()
+
+        return run
+
+    def repeatable(self, work: Callable[[], T]) -> tuple[T, Callable[[], object]]:
+        results = [work()]
+        self._device.synchronize()
+        replay = self._waited(self._device.capture(lambda: results.append(work())))
+        replay()
+        return results[-1], lambda: (replay(), results, work)  # the capture reads what these hold
+
+    def stages(self, job: Job) -> dict[str, Callable[[], object]]:
+        self.start(job)()
+        own = {name: self._waited(enqueue) for name, enqueue in self._frame(job).transfers(job).items()}
+        return {"upload": own["upload"], **super().stages(job), **own}
 
     def close(self) -> None:
         with self.active():
-            self._frames.clear()
+            self.forget()

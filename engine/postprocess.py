@@ -33,6 +33,11 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.nd
     return rows[nms(rows[:, :5], rows[:, 5], settings.manifest.nms, rows[:, 6])].astype(np.float32)
 
 
+def suppress_each(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> list[np.ndarray]:
+    """`suppress` for every image of a batch."""
+    return [suppress(*image, settings) for image in zip(boxes, scores, strict=True)]
+
+
 def _clip(boxes: np.ndarray, rule: str, size: np.ndarray) -> np.ndarray:
     """Upstream's habits, in place; `size` is (w, h). Returns which boxes are kept."""
     if rule == "corners":
@@ -40,7 +45,7 @@ def _clip(boxes: np.ndarray, rule: str, size: np.ndarray) -> np.ndarray:
         boxes[:, :2], boxes[:, 2:4] = (low + high) / 2, high - low
     elif rule == "fields":
         boxes[:, :4] = boxes[:, :4].clip(0, np.tile(size, 2))
-    return (boxes[:, 2:4] > 0).all(1) | (rule == "none")
+    return np.logical_or((boxes[:, 2:4] > 0).all(1), rule == "none")
 
 
 def to_detections(rows: np.ndarray, image: np.ndarray, settings: Settings) -> Detections:

@@ -14,7 +14,7 @@ from ..geometry.diffusion import TIMESTEPS, ddim_coefficients
 from ..plugins.native import MAX_CANDIDATES
 from .bundle import Manifest
 
-MAX_STEPS, MAX_BOXES = 100, 10_000
+MAX_STEPS, MAX_BOXES, MAX_BATCH = 100, 10_000, 64
 
 
 class Step(NamedTuple):

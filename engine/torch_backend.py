@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from ..models.base import Model
+from ..models.fused import fuse
 from .backend import Backend
 from .frames import CapturingBackend
 from .sampling import Graphs, Shape, Step
@@ -52,7 +53,7 @@ def _dtype(dtype: DTypeLike) -> torch.dtype:
 
 
 class TorchDevice:
-    """`frames.Device` on a stream of PyTorch's."""
+    """`Device` on a stream of PyTorch's."""
 
     def __init__(self) -> None:
         self.queue = torch.cuda.Stream()
@@ -86,6 +87,9 @@ class TorchDevice:
             graph.capture_end()
         return graph.replay
 
+    def mark(self) -> Callable[[], None]:
+        return self.queue.record_event().synchronize
+
     def synchronize(self) -> None:
         self.queue.synchronize()
 
@@ -94,7 +98,7 @@ class CapturingTorchBackend(CapturingBackend, TorchBackend):
     """Needs the native library: pooling in plain PyTorch cannot be captured."""
 
     def __init__(self, model: Model) -> None:
-        TorchBackend.__init__(self, model)
+        TorchBackend.__init__(self, fuse(model))
         device = TorchDevice()
         CapturingBackend.__init__(self, device)
         self._queue = device.queue

@@ -15,7 +15,6 @@ from ..models.base import Model
 from ..models.checkpoint import Checkpoint, read_model
 from ..models.inference import fold_norms, round_weights
 from ..models.spec import DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O
-from .graphs import export_graphs
 
 _CLIPPING = {DIFFUSIONDET: "corners", DIFFUSIONDET_MMDET: "corners", DIFFUSIONDET_O: "fields"}
 
@@ -37,7 +36,7 @@ def describe(model: Model) -> Manifest:
     )
 
 
-def export_model(model: Model, out: Path, half_weights: bool = False) -> Bundle:
+def export_model(model: Model, out: Path, half_weights: bool = False, with_graphs: bool = True) -> Bundle:
     """Write `model` as a bundle in the new or empty folder `out`. This rewrites `model`."""
     manifest = describe(model.eval())
     if half_weights:
@@ -45,10 +44,14 @@ def export_model(model: Model, out: Path, half_weights: bool = False) -> Bundle:
     files = {WEIGHTS: Checkpoint(model).to_bytes()}
     with torch.no_grad():
         files[PROBE] = probe.record(TorchBackend(model), manifest)  # before any rewrite, so those are checked too
-    fold_norms(model)
-    graphs = export_graphs(model.requires_grad_(False), half_weights)
-    probe.check(OnnxRuntimeBackend(*graphs), files[PROBE], "fp32", "the exported model")
-    return Bundle.write(out, manifest, {**files, **dict(zip(GRAPHS.values(), graphs, strict=True))})
+    if with_graphs:
+        from .graphs import export_graphs
+
+        fold_norms(model)
+        graphs = export_graphs(model.requires_grad_(False), half_weights)
+        probe.check(OnnxRuntimeBackend(*graphs), files[PROBE], "fp32", "the exported model")
+        files |= zip(GRAPHS.values(), graphs, strict=True)
+    return Bundle.write(out, manifest, files)
 
 
 def export_checkpoint(

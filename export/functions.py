@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx
 import torch
@@ -31,7 +32,7 @@ def _adaptive_by_level(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, sp
     corners = torch.cat([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2], 1)
     for level, (cells, stride) in enumerate(zip(maps, spec.strides, strict=True)):
         inputs = [cells.permute(0, 3, 1, 2), torch.where(levels == level, corners, 0.0), images.long()]
-        size = {"output_height": spec.bins, "output_width": spec.bins, "spatial_scale": 1 / stride}
+        size: dict[str, Any] = {"output_height": spec.bins, "output_width": spec.bins, "spatial_scale": 1 / stride}
         shape = (boxes.shape[0], cells.shape[3], spec.bins, spec.bins)
         parts.append(torch.onnx.ops.symbolic("::RoiAlign", inputs, size, dtype=cells.dtype, shape=shape, version=OPSET))
     return sum(parts[1:], parts[0]).permute(0, 2, 3, 1)

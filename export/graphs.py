@@ -40,18 +40,23 @@ def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
     return model.SerializeToString()
 
 
-def export_graphs(model: Model, half_weights: bool = False) -> tuple[bytes, bytes]:
-    """Trace a model in eval mode, and simplify its graphs."""
-    # Every example dimension differs from the others and from 1, so that none is taken for a constant.
-    image, size = torch.zeros(2, 160, 224, 3, dtype=torch.uint8), torch.full((2, 2), 150.0)
-    features = model.encode(image, size)
-    backbone = trace(
-        lambda image, size: tuple(model.encode(image, size).values()),
-        {"image": (image, {0: "batch", 1: "height", 2: "width"}), "size": (size, _BATCH)},
-        list(features),
-        model,
-    )
+def _example() -> tuple[Tensor, Tensor]:
+    """An image and its size. No dimension is 1 or equals another, so none is taken for a constant."""
+    return torch.zeros(2, 256, 320, 3, dtype=torch.uint8), torch.full((2, 2), 250.0)
 
+
+def export_backbone(model: Model, half_weights: bool = False) -> bytes:
+    image, size = _example()
+    inputs = {"image": (image, {0: "batch", 1: "height", 2: "width"}), "size": (size, _BATCH)}
+    graph = trace(
+        lambda image, size: tuple(model.encode(image, size).values()), inputs, list(model.encode(image, size)), model
+    )
+    return _finish(graph, half_weights)
+
+
+def export_head(model: Model, half_weights: bool = False) -> bytes:
+    image, size = _example()
+    features = model.encode(image, size)
     inputs: dict[str, tuple[Tensor, Axes]] = {name: (tensor.contiguous(), _BATCH) for name, tensor in features.items()}
     for name, stride in zip(model.levels, model.spec.pool.strides, strict=True):
         inputs[name] = inputs[name][0], {0: "batch", 1: f"height/{stride}", 2: f"width/{stride}"}
@@ -69,4 +74,9 @@ def export_graphs(model: Model, half_weights: bool = False) -> tuple[bytes, byte
 
     head = trace(step, inputs, Step._fields, model)
     attach_bodies(head, model.spec.stage.width)
-    return _finish(backbone, half_weights), _finish(head, half_weights)
+    return _finish(head, half_weights)
+
+
+def export_graphs(model: Model, half_weights: bool = False) -> tuple[bytes, bytes]:
+    """The graphs of a model in eval mode."""
+    return export_backbone(model, half_weights), export_head(model, half_weights)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
+import onnxscript.optimizer
 import onnxsim
 import torch
 from onnx import inliner
@@ -47,12 +48,14 @@ def trace(
                 dynamic_shapes=([dict.fromkeys(axes, Dim.DYNAMIC) or None for _, axes in inputs.values()],),
                 opset_version=OPSET,
                 dynamo=True,
-                optimize=False,  # onnxsim follows, and onnxscript 0.7 has given two constants one name
+                optimize=False,  # onnxscript 0.7's rewriter can give two constants one name
                 verbose=False,
             )
     finally:
         exporter_log.setLevel(level)
     assert program is not None
+    onnxscript.optimizer.fold_constants(program.model, onnx_shape_inference=False)  # also removes sequences
+    onnxscript.optimizer.remove_unused_nodes(program.model)
     model = program.model_proto
     model.ir_version = IR_VERSION
     graph = model.graph

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .pooling import Pooling
@@ -35,6 +36,8 @@ class Model(nn.Module):
     diffusion = True
     """False for a model that makes one pass over random boxes."""
 
+    pooling_type: type[Pooling] = Pooling
+
     def __init__(self, spec: ModelSpec, deltas: list[int], pretrained: bool, angles: int = 0) -> None:
         super().__init__()
         self.spec = spec
@@ -60,6 +63,10 @@ class Model(nn.Module):
     def pool_spec(self, index: int) -> PoolSpec:
         return self.spec.pool
 
+    def pooling(self, index: int, features: Features, boxes: Tensor) -> Pooling:
+        spec = self.pool_spec(index)
+        return self.pooling_type([features[level] for level in self.levels[: len(spec.strides)]], boxes, spec)
+
     def final_boxes(self, last: Refined) -> Tensor:
         return last.boxes
 
@@ -72,12 +79,11 @@ class Model(nn.Module):
 
     def decode(self, features: Features, boxes: Tensor, time: Tensor) -> Iterator[Refined]:
         """Refine boxes (batch, n, 5) at timesteps (batch,) or (1,), stage by stage."""
-        embedding, queries = self.time(time) if self.time else None, None
+        embedding, queries = F.silu(self.time(time)) if self.time else None, None
         for index, stage in enumerate(self.stages):
             assert isinstance(stage, Stage)
-            spec, boxes = self.pool_spec(index), boxes.detach()
-            maps = [features[level] for level in self.levels[: len(spec.strides)]]
-            queries, modulated = stage(Pooling(maps, boxes, spec), queries, embedding)
+            boxes = boxes.detach()
+            queries, modulated = stage(self.pooling(index, features, boxes), queries, embedding)
             boxes = self.apply_deltas(index, boxes, stage.regress(modulated), features["size"])
             yield Refined(stage, modulated, boxes)
 
@@ -92,7 +98,7 @@ class Model(nn.Module):
         boxes, scores = self.final_boxes(last), last.logits.sigmoid()
         if final or not self.diffusion:
             return boxes, scores, noise
-        _, of_clean, of_state, sigma = coefficients.split(1)
+        _, of_clean, of_state, sigma = coefficients.chunk(4)
         following = of_clean * self.to_state(last.boxes, state, features) + of_state * state + sigma * noise
         # A box is either carried on or renewed, so one draw serves for both.
         kept = scores.amax(-1)[(..., *[None] * len(self.state_shape))] > self.spec.renewal

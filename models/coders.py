@@ -15,7 +15,7 @@ _CELL_BOX = 3.0  # the side, in cells, of the box that zero outputs stand for
 
 def extents(size: Tensor) -> Tensor:
     """Sizes (batch, 2) = (h, w) as (batch, 1, 4) = (w, h, w, h)."""
-    height, width = size[:, None].split(1, -1)
+    height, width = size[:, None].chunk(2, -1)
     return torch.cat([width, height, width, height], -1)
 
 
@@ -30,7 +30,7 @@ def _grown(sides: Tensor, logs: Tensor) -> Tensor:
 
 def _shifted(boxes: Tensor, shares: Tensor) -> Tensor:
     """The centre, moved along the box's own axes by shares (..., 2) of its sides."""
-    u, v = (shares * boxes[..., 2:4]).split(1, -1)
+    u, v = (shares * boxes[..., 2:4]).chunk(2, -1)
     cos, sin = boxes[..., 4:].cos(), boxes[..., 4:].sin()
     return boxes[..., :2] + torch.cat([u * cos - v * sin, u * sin + v * cos], -1)
 
@@ -54,13 +54,13 @@ def midpoints(boxes: Tensor, deltas: Tensor) -> Tensor:
     deltas = deltas.float() * 0.1
     centre = boxes[..., :2] + boxes[..., 2:4] * deltas[..., :2]
     hull = _grown(boxes[..., 2:4], deltas[..., 2:4])
-    (w, h), (top, right) = (hull / 2).split(1, -1), (hull * deltas[..., 4:].clamp(-0.5, 0.5)).split(1, -1)
+    (w, h), (top, right) = (hull / 2).chunk(2, -1), (hull * deltas[..., 4:].clamp(-0.5, 0.5)).chunk(2, -1)
     diagonals = torch.stack([torch.cat([top, -h], -1), torch.cat([w, right], -1)], -2)
     lengths = (diagonals * diagonals).sum(-1, keepdim=True).sqrt()
     p, q = (diagonals * (lengths.amax(-2, keepdim=True) / lengths.clamp(min=1e-20))).unbind(-2)
     edges = torch.stack([q - p, q + p], -2)
     sides = (edges * edges).sum(-1).sqrt()
-    x, y = torch.where(sides[..., :1] >= sides[..., 1:], *edges.unbind(-2)).split(1, -1)
+    x, y = torch.where(sides[..., :1] >= sides[..., 1:], edges[..., 0, :], edges[..., 1, :]).chunk(2, -1)
     # The sign mirrors the rectangle. That is a slip of upstream's, but its weights were trained with it.
     return le90(torch.cat([centre, sides.amax(-1, keepdim=True), sides.amin(-1, keepdim=True), -torch.atan2(y, x)], -1))
 
@@ -85,7 +85,7 @@ def log_shape(boxes: Tensor) -> Tensor:
 def from_cells(cells: Tensor, outputs: Tensor) -> Tensor:
     """The conditional encoder: cells (..., 3) = (x, y, stride), and an offset and a `log_shape` (..., 5)."""
     outputs, stride = outputs.float(), cells[..., 2:]
-    size, a, b = outputs[..., 2:].split(1, -1)
+    size, a, b = outputs[..., 2:].chunk(3, -1)
     elongation = (a * a + b * b + 1e-8).sqrt()
     sides = _grown(_CELL_BOX * stride, torch.cat([size + elongation, size - elongation], -1)).clamp(*_SIDES)
     return torch.cat([cells[..., :2] + outputs[..., :2] * stride, sides, torch.atan2(b, a) / 2], -1)

@@ -84,7 +84,7 @@ def taps(
         for row in range(spec.bins) for col in range(spec.bins) for j in range(grid[1]) for i in range(grid[0])
     ]  # fmt: skip
     across, down = boxes.new_tensor(places).unbind(-1)
-    cx, cy, w, h = cells.split(1, -1)
+    cx, cy, w, h = cells.chunk(4, -1)
     cos, sin, u, v = boxes[:, 4:].cos(), boxes[:, 4:].sin(), across * w, down * h
     cols, col_weights = axis_taps(cx - 0.5 + u * cos - v * sin, width.to(boxes.dtype))
     rows, row_weights = axis_taps(cy - 0.5 + u * sin + v * cos, height.to(boxes.dtype))
@@ -126,27 +126,6 @@ def _pool_in_torch(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Ten
     return align_orientation(pooled, flat, spec).unflatten(0, boxes.shape[:2]).to(maps[0].dtype)
 
 
-def pool_with_kernel(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
-    """`roi_align` through the native library: the CUDA kernel, or on a CPU its host twin."""
-    maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
-    pooled = maps[0].new_empty(*boxes.shape[:2], spec.bins**2, maps[0].shape[3])
-    native.roi_align(
-        [native.Level(m.data_ptr(), m.shape[1], m.shape[2], s) for m, s in zip(maps, spec.strides, strict=True)],
-        boxes.data_ptr(),
-        pooled.data_ptr(),
-        batch=boxes.shape[0],
-        boxes_per_image=boxes.shape[1],
-        channels=pooled.shape[3],
-        bins=spec.bins,
-        samples=spec.samples,
-        finest=spec.finest,
-        orientations=spec.orientations,
-        half={torch.float16: True, torch.float32: False}[pooled.dtype],
-        stream=torch.cuda.current_stream().cuda_stream if boxes.is_cuda else None,
-    )
-    return pooled
-
-
 def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
     """Pool maps (batch, h, w, c) under boxes (batch, n, 5) into (batch, n, bins^2, c).
 
@@ -162,8 +141,6 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
             shape=(boxes.shape[0], boxes.shape[1], spec.bins**2, maps[0].shape[3]),
             version=1,
         )
-    if boxes.is_cuda and not torch.is_grad_enabled() and native.is_built():
-        return pool_with_kernel(maps, boxes, spec)
     return _pool_in_torch(maps, boxes, spec)
 
 

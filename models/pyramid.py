@@ -38,14 +38,17 @@ class Pyramid(nn.Module):
         real = (rows < size[:, 0, None, None, None]) & (cols < size[:, 1, None, None, None])
         return torch.where(real, (image.float() - self.mean) / self.std, 0.0).to(self.dtype).permute(0, 3, 1, 2)
 
+    def project(self, conv: nn.Module, x: Tensor, coarser: Tensor | None = None) -> Tensor:
+        return conv(x) if coarser is None else conv(x) + F.interpolate(coarser, scale_factor=2)
+
     def forward(self, image: Tensor, size: Tensor) -> list[Tensor]:
         """NCHW maps, finest first."""
         stages = self.body(self.normalise(image, size))
         maps: list[Tensor] = []
         merged = None
         for stage, lateral, output in reversed(list(zip(stages, self.lateral, self.output, strict=True))):
-            merged = lateral(stage) if merged is None else lateral(stage) + F.interpolate(merged, scale_factor=2)
-            maps.insert(0, output(merged))
+            merged = self.project(lateral, stage, merged)
+            maps.insert(0, self.project(output, merged))
         for _ in range(self.subsampled):
-            maps.append(maps[-1][:, :, ::2, ::2])
+            maps.append(maps[-1][:, :, ::2, ::2].contiguous(memory_format=torch.channels_last))
         return maps

@@ -30,6 +30,30 @@ class TimeEmbedding(nn.Module):
         return self.mix(F.gelu(self.expand(waves)))
 
 
+class Norm(nn.LayerNorm):
+    """Layer normalisation, with the sum before it and the ReLU after it, so that one kernel can do all three."""
+
+    def __init__(self, width: int, relu: bool = False) -> None:
+        super().__init__(width)
+        self.relu = relu
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = super().forward(input if residual is None else input + residual)
+        return F.relu(x) if self.relu else x
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.widen, self.narrow = nn.Linear(width, hidden), nn.Linear(hidden, width)
+
+    def hidden(self, x: Tensor) -> Tensor:
+        return F.relu(self.widen(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.narrow(self.hidden(x))
+
+
 class SelfAttention(nn.Module):
     """Attention among one image's boxes."""
 
@@ -53,23 +77,27 @@ class Interaction(nn.Module):
         # Every box starts with nearly the same matrices. Random ones would scramble each RoI differently.
         nn.init.normal_(self.kernels.weight, std=0.01)
         nn.init.normal_(self.kernels.bias)
-        self.narrow_norm = nn.LayerNorm(dynamic)
-        self.wide_norm = nn.LayerNorm(width)
+        self.narrow_norm = Norm(dynamic, relu=True)
+        self.wide_norm = Norm(width, relu=True)
         self.reduce = nn.Linear(bins**2 * width, width)
         nn.init.normal_(self.reduce.weight, std=0.05)
-        self.norm = nn.LayerNorm(width)
+        self.norm = Norm(width, relu=True)
+
+    def filter(self, pooling: Pooling, matrices: Tensor) -> Tensor:
+        """The filtered RoIs (batch * n, bins^2, width)."""
+        rois = pooling.rois.flatten(0, 1)
+        narrow, widen = matrices.chunk(2, -1)
+        x = self.narrow_norm(rois @ narrow.unflatten(-1, (rois.shape[-1], -1)))
+        return self.wide_norm(x @ widen.unflatten(-1, (-1, rois.shape[-1])))
 
     def forward(self, features: Tensor, pooling: Pooling) -> Tensor:
         """Features (batch, n, width) in and out."""
-        width = features.shape[-1]
-        narrow, widen = self.kernels(features.flatten(0, 1)).chunk(2, -1)
-        x = F.relu(self.narrow_norm(pooling.rois.flatten(0, 1) @ narrow.unflatten(-1, (width, -1))))
-        x = F.relu(self.wide_norm(x @ widen.unflatten(-1, (-1, width))))
-        return F.relu(self.norm(self.reduce(x.flatten(1)))).view_as(features)
+        filtered = self.filter(pooling, self.kernels(features.flatten(0, 1)))
+        return self.norm(self.reduce(filtered.flatten(1))).view_as(features)
 
 
 def _tower(width: int, layers: int, last: nn.Linear) -> nn.Sequential:
-    blocks = [(nn.Linear(width, width, bias=False), nn.LayerNorm(width), nn.ReLU()) for _ in range(layers)]
+    blocks = [(nn.Linear(width, width, bias=False), Norm(width, relu=True)) for _ in range(layers)]
     return nn.Sequential(*(layer for block in blocks for layer in block), last)
 
 
@@ -85,16 +113,14 @@ class Stage(nn.Module):
         width = spec.width
         self.attention = SelfAttention(width, spec.heads)
         self.interaction = Interaction(width, spec.dynamic, bins)
-        self.feedforward = nn.Sequential(
-            nn.Linear(width, spec.feedforward), nn.ReLU(), nn.Linear(spec.feedforward, width)
-        )
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.feedforward = FeedForward(width, spec.feedforward)
+        self.norms = nn.ModuleList(Norm(width) for _ in range(3))
         self.modulation = nn.Linear(4 * width, 2 * width) if timed else None
         if self.modulation:
             nn.init.zeros_(self.modulation.weight)
             nn.init.zeros_(self.modulation.bias)
         # Attention and the feed-forward block start silent, so that the RoI is heard from the first step.
-        for layer in (self.attention.out, self.feedforward[2]):
+        for layer in (self.attention.out, self.feedforward.narrow):
             for parameter in layer.parameters():
                 nn.init.zeros_(parameter)
         logits, offsets = nn.Linear(width, classes), nn.Linear(width, deltas)
@@ -108,10 +134,10 @@ class Stage(nn.Module):
     def forward(self, pooling: Pooling, features: Tensor | None, time: Tensor | None) -> tuple[Tensor, Tensor]:
         """The next stage's features (batch, n, width), and the same modulated by time."""
         f = pooling.rois.mean(2) if features is None else features
-        f = self.norms[0](f + self.attention(f))
-        f = self.norms[1](f + self.interaction(f, pooling))
-        f = self.norms[2](f + self.feedforward(f))
+        f = self.norms[0](self.attention(f), f)
+        f = self.norms[1](self.interaction(f, pooling), f)
+        f = self.norms[2](self.feedforward(f), f)
         if self.modulation is None or time is None:
             return f, f
-        scale, shift = self.modulation(F.silu(time))[:, None].chunk(2, -1)
-        return f, f * (1 + scale) + shift
+        scale, shift = self.modulation(time)[:, None].chunk(2, -1)
+        return f, shift.addcmul(f, 1 + scale)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 #define DIFFDET_API extern "C" __attribute__((visibility("default")))
 
@@ -39,6 +40,55 @@ struct DiffdetNms {
   float threshold;
 };
 
+// Scales an image into the top left of an RGB canvas, and makes the rest black.
+struct DiffdetResize {
+  const uint8_t* source;
+  uint8_t* canvas;  // (canvas_height, canvas_width, 3)
+  size_t pitch;     // bytes from one row of the source to the next
+  int source_height, source_width, height, width, canvas_height, canvas_width;
+  int pixel_bytes;  // 3, or 4 to skip alpha
+  int bgr;
+  int antialias;  // Pillow's filter; otherwise OpenCV's
+};
+
+// The rest take FP16 at 16-byte addresses, and maps shaped (batch, height, width, channels).
+
+struct DiffdetInteraction {
+  DiffdetRoiAlign pool;  // its output receives the filtered RoIs
+  const void* matrices;  // for each box, (channels, dynamic) and then (dynamic, channels)
+  const void *narrow_scale, *narrow_shift, *wide_scale, *wide_shift;  // of the two layer norms
+  int dynamic;
+};
+
+// LayerNorm(input + residual) over rows of `width`, and perhaps ReLU. `residual` may be NULL.
+struct DiffdetNorm {
+  const void *input, *residual, *scale, *shift;
+  void* output;
+  int rows, width, relu;
+};
+
+// map += bias + the nearest-neighbour enlargement of `coarser`, which may be NULL.
+struct DiffdetMerge {
+  void* map;
+  const void *bias, *coarser;
+  int batch, channels, height, width;
+};
+
+// 3 x 3, with a stride of 2 and a padding of 1.
+struct DiffdetMaxPool {
+  const void* input;
+  void* output;
+  int batch, channels, height, width;
+};
+
+// Normalises RGB pixels, zeroes those beyond each image's (height, width) in `sizes`, and packs them.
+struct DiffdetStemInput {
+  const uint8_t* image;
+  const float *sizes, *mean, *deviation;
+  void* output;  // (batch, height / 2 + 3, width / 2 + 3, 2, 2, 4), starting 4 pixels up and to the left
+  int batch, height, width;
+};
+
 DIFFDET_API const char* diffdet_roi_align(const DiffdetRoiAlign* args, void* stream);
 DIFFDET_API const char* diffdet_roi_align_host(const DiffdetRoiAlign* args);
 
@@ -46,6 +96,17 @@ DIFFDET_API size_t diffdet_nms_workspace(const DiffdetNms* args);
 DIFFDET_API const char* diffdet_nms(const DiffdetNms* args, void* stream);
 DIFFDET_API const char* diffdet_nms_host(const DiffdetNms* args);
 DIFFDET_API void diffdet_iou_host(const float* a, const float* b, float* iou, int count);
+
+DIFFDET_API const char* diffdet_resize(const DiffdetResize* args, void* stream);
+DIFFDET_API const char* diffdet_resize_host(const DiffdetResize* args);
+
+// Whether diffdet_interaction runs at these sizes on the current GPU.
+DIFFDET_API int diffdet_has_interaction(int channels, int dynamic, int bins);
+DIFFDET_API const char* diffdet_interaction(const DiffdetInteraction* args, void* stream);
+DIFFDET_API const char* diffdet_norm(const DiffdetNorm* args, void* stream);
+DIFFDET_API const char* diffdet_merge(const DiffdetMerge* args, void* stream);
+DIFFDET_API const char* diffdet_max_pool(const DiffdetMaxPool* args, void* stream);
+DIFFDET_API const char* diffdet_stem_input(const DiffdetStemInput* args, void* stream);
 
 // The major version of the TensorRT headers used, or 0 if the library has no TensorRT plugins.
 DIFFDET_API int diffdet_tensorrt_major(void);

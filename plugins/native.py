@@ -1,14 +1,13 @@
-"""The native library's C interface (`diffdet.h`), through ctypes.
+"""The native library's C interface, through ctypes. `diffdet.h` documents every field.
 
-Arguments are raw addresses, so NumPy, PyTorch and pycuda can all call it. With `stream=None` a call
-runs on the host, on host memory, through the same arithmetic as the kernel.
+Arguments are raw addresses, so NumPy, PyTorch and pycuda can all call it.
 """
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_void_p
 from pathlib import Path
+from typing import Any, ClassVar
 
 LIBRARY = Path(__file__).with_name("libdiffdet_plugins.so")
 ROI_ALIGN_PLUGIN = "MultiLevelRoiAlign"
@@ -20,31 +19,7 @@ MAX_SAMPLES = 256
 """Adaptive sampling takes no more per bin and axis, which bounds the time that a wild box costs."""
 
 
-class Level(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("height", c_int), ("width", c_int), ("stride", c_float))
-
-
-class _RoiAlign(ctypes.Structure):
-    _fields_ = (
-        ("levels", Level * MAX_LEVELS),
-        ("boxes", c_void_p),
-        ("output", c_void_p),
-        *((name, c_int) for name in ("level_count", "batch", "boxes_per_image", "channels", "bins")),
-        *((name, c_int) for name in ("samples", "half", "orientations")),
-        ("finest", c_float),
-    )
-
-
-class Nms(ctypes.Structure):
-    """The arguments of `nms`; see `DiffdetNms` in diffdet.h."""
-
-    _fields_ = (
-        *((name, c_void_p) for name in ("boxes", "scores", "detections", "workspace")),
-        *((name, c_int) for name in ("steps", "batch", "boxes_per_step", "classes")),
-        ("threshold", c_float),
-    )
-
-
+@functools.cache
 def is_built() -> bool:
     return LIBRARY.exists()
 
@@ -52,11 +27,7 @@ def is_built() -> bool:
 @functools.cache
 def library() -> ctypes.CDLL:
     """Load the library. This creates no CUDA context and needs no driver."""
-    loaded = ctypes.CDLL(str(LIBRARY))
-    for name in ("roi_align", "roi_align_host", "nms", "nms_host"):
-        getattr(loaded, f"diffdet_{name}").restype = c_char_p
-    loaded.diffdet_nms_workspace.restype = c_size_t
-    return loaded
+    return ctypes.CDLL(str(LIBRARY))
 
 
 def tensorrt_major() -> int:
@@ -64,28 +35,95 @@ def tensorrt_major() -> int:
     return library().diffdet_tensorrt_major() if is_built() else 0
 
 
-def _call(name: str, arguments: ctypes.Structure, stream: int | None) -> None:
-    if stream is None:
-        failure = getattr(library(), f"diffdet_{name}_host")(ctypes.byref(arguments))
-    else:
-        failure = getattr(library(), f"diffdet_{name}")(ctypes.byref(arguments), c_void_p(stream))
-    if failure:
-        raise RuntimeError(f"{name}: {failure.decode()}")
+def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
 
 
-def roi_align(levels: Sequence[Level], boxes: int, output: int, *, stream: int | None, **settings: float) -> None:
-    """Multi-level rotated RoIAlign; `settings` are the other fields of `DiffdetRoiAlign`."""
-    _call("roi_align", _RoiAlign((Level * MAX_LEVELS)(*levels), boxes, output, len(levels), **settings), stream)
+class Kernel(ctypes.Structure):
+    """A kernel's arguments."""
+
+    function: ClassVar[str]
+
+    def run(self, stream: int | None) -> None:
+        """Launch on a stream. With None, run the same arithmetic on the host, on host memory."""
+        function = getattr(library(), f"diffdet_{self.function}{'_host' if stream is None else ''}")
+        function.restype = c_char_p
+        if failure := function(ctypes.byref(self), *([] if stream is None else [c_void_p(stream)])):
+            raise RuntimeError(f"{self.function}: {failure.decode()}")
 
 
-def nms_workspace(arguments: Nms) -> int:
-    """The bytes of device scratch memory that `nms` needs for these counts."""
-    return library().diffdet_nms_workspace(ctypes.byref(arguments))
+class Level(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_of(c_int, "height width"), ("stride", c_float))
 
 
-def nms(arguments: Nms, stream: int | None) -> None:
-    """Pick each step's best (box, class) pairs, pool the steps and suppress within each class."""
-    _call("nms", arguments, stream)
+Levels = Level * MAX_LEVELS
+
+
+class RoiAlign(Kernel):
+    function = "roi_align"
+    _fields_ = (
+        ("levels", Levels),
+        *_of(c_void_p, "boxes output"),
+        *_of(c_int, "level_count batch boxes_per_image channels bins samples half orientations"),
+        ("finest", c_float),
+    )
+
+
+class Interaction(Kernel):
+    function = "interaction"
+    _fields_ = (
+        ("pool", RoiAlign),
+        *_of(c_void_p, "matrices narrow_scale narrow_shift wide_scale wide_shift"),
+        ("dynamic", c_int),
+    )
+
+    @staticmethod
+    def available(channels: int, dynamic: int, bins: int) -> bool:
+        """Whether it runs at these sizes on the current GPU."""
+        return bool(library().diffdet_has_interaction(channels, dynamic, bins))
+
+
+class Nms(Kernel):
+    function = "nms"
+    _fields_ = (
+        *_of(c_void_p, "boxes scores detections workspace"),
+        *_of(c_int, "steps batch boxes_per_step classes"),
+        ("threshold", c_float),
+    )
+
+    def workspace_bytes(self) -> int:
+        function = library().diffdet_nms_workspace
+        function.restype = c_size_t
+        return function(ctypes.byref(self))
+
+
+class Resize(Kernel):
+    function = "resize"
+    _fields_ = (
+        *_of(c_void_p, "source canvas"),
+        ("pitch", c_size_t),
+        *_of(c_int, "source_height source_width height width canvas_height canvas_width pixel_bytes bgr antialias"),
+    )
+
+
+class Norm(Kernel):
+    function = "norm"
+    _fields_ = (*_of(c_void_p, "input residual scale shift output"), *_of(c_int, "rows width relu"))
+
+
+class Merge(Kernel):
+    function = "merge"
+    _fields_ = (*_of(c_void_p, "map bias coarser"), *_of(c_int, "batch channels height width"))
+
+
+class MaxPool(Kernel):
+    function = "max_pool"
+    _fields_ = (*_of(c_void_p, "input output"), *_of(c_int, "batch channels height width"))
+
+
+class StemInput(Kernel):
+    function = "stem_input"
+    _fields_ = (*_of(c_void_p, "image sizes mean deviation output"), *_of(c_int, "batch height width"))
 
 
 def paired_iou(a: int, b: int, output: int, count: int) -> None:

@@ -1,13 +1,9 @@
 // The arithmetic of multi-level rotated RoIAlign, for the host and the device alike.
 #pragma once
 
-#include <cuda_fp16.h>
-
-#include "common.cuh"
+#include "pack.cuh"
 
 namespace diffdet {
-
-constexpr int kField = 8;  // channels handled together: 16 bytes of FP16, and one RiRoIAlign field
 
 // A box on the level that it pools from, in cells.
 struct Roi {
@@ -23,11 +19,6 @@ struct Roi {
 struct alignas(16) Taps {
   int cell[4];
   float weight[4];
-};
-
-template <typename T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
-  T value[N];
 };
 
 DIFFDET_SHARED Roi place(const DiffdetRoiAlign& args, int index) {
@@ -77,11 +68,7 @@ DIFFDET_SHARED Taps locate(const Roi& roi, int bins, int bin, int sample) {
 template <typename T, int N>
 DIFFDET_SHARED void accumulate(float (&sum)[N], const Taps& taps, const Pack<T, N>* column, int packs) {
 #pragma unroll
-  for (int tap = 0; tap < 4; ++tap) {
-    const Pack<T, N> pack = column[size_t(taps.cell[tap]) * packs];
-#pragma unroll
-    for (int i = 0; i < N; ++i) sum[i] += taps.weight[tap] * float(pack.value[i]);
-  }
+  for (int tap = 0; tap < 4; ++tap) add(sum, column[uint32_t(taps.cell[tap] * packs)], taps.weight[tap]);
 }
 
 // RiRoIAlign: output rotation o reads input rotation o - angle / 45 degrees, cyclically.
@@ -106,10 +93,7 @@ template <typename T, int N>
 DIFFDET_SHARED Pack<T, N> finish(float (&sum)[N], int orientations, float angle) {
   if constexpr (N == kField)
     if (orientations == kField) align_orientation(sum, angle);
-  Pack<T, N> pack;
-#pragma unroll
-  for (int i = 0; i < N; ++i) pack.value[i] = T(sum[i]);
-  return pack;
+  return packed<T>(sum);
 }
 
 // Whether channels can move a field at a time, in 16-byte accesses.
@@ -124,6 +108,8 @@ inline const char* invalid(const DiffdetRoiAlign& args) {
   for (int i = 0; i < args.level_count; ++i)
     if (args.levels[i].height < 1 || args.levels[i].width < 1 || !(args.levels[i].stride > 0))
       return "every level needs a positive size and stride";
+  for (int i = 0; i < args.level_count; ++i)
+    if (double(args.levels[i].height) * args.levels[i].width * args.channels > INT32_MAX) return "a level is too large";
   if (args.batch < 0 || args.boxes_per_image < 0 || args.channels < 1) return "a count is out of range";
   if (args.bins < 1 || args.bins > 64) return "bins must be 1 to 64";
   if (args.samples < 0 || args.samples > DIFFDET_MAX_SAMPLES) return "samples must be 0 to 256";

@@ -72,6 +72,8 @@ class GpuDouble:
             Device=lambda _: SimpleNamespace(retain_primary_context=lambda: SimpleNamespace(push=lambda: shift(1))),
             Context=SimpleNamespace(pop=lambda: shift(-1)),
             Stream=lambda flags: SimpleNamespace(handle=7, synchronize=gpu.synchronize),
+            Event=lambda flags: SimpleNamespace(record=lambda stream: None, synchronize=gpu.synchronize),
+            event_flags=SimpleNamespace(DISABLE_TIMING=2),
             MemoryError=MemoryError,
             mem_alloc=Allocation,
             pagelocked_empty=pinned,
@@ -133,7 +135,7 @@ class DataType(enum.Enum):
     FLOAT, HALF, UINT8 = np.float32, np.float16, np.uint8
 
 
-def compile_graph_double(graph, precision, profile):
+def compile_graph_double(graph, precision, profile, plugins):
     return json.dumps(profile).encode() + b"\n" + lower(graph, precision, plugins=False).SerializeToString(), 0
 
 

@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     class_images: Tensor  # (classes,): in how many of the dataset's images each class appears
 
 
-def _hulls(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
+def hulls(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
     """The upright boxes round what is in view."""
     low, high = corners(boxes).min(1).clip(0, size), corners(boxes).max(1).clip(0, size)
     return np.column_stack([(low + high) / 2, high - low, np.zeros(len(boxes))])
@@ -97,7 +97,7 @@ class Batches(Dataset[Batch | DiffdetError]):
 
         boxes = transform(boxes, matrix)
         if spec.family in (DIFFUSIONDET, DIFFUSIONDET_MMDET):
-            boxes = _hulls(boxes, size)
+            boxes = hulls(boxes, size)
             seen = (boxes[:, 2:4] >= 1).all(1)
         else:
             frame = np.broadcast_to([*(size / 2), *size, 0], boxes.shape)

@@ -14,7 +14,7 @@ from .store import Engines, Profile, Record
 log = logging.getLogger(__name__)
 
 
-def compile_graph(graph: bytes, precision: str, profile: Profile) -> tuple[bytes, int]:
+def compile_graph(graph: bytes, precision: str, profile: Profile, plugins: bool) -> tuple[bytes, int]:
     """A serialised engine, and the number of its plugin layers."""
     trt = library()  # chooses the edition, so it comes before Polygraphy
     from polygraphy.backend import trt as polygraphy
@@ -23,8 +23,8 @@ def compile_graph(graph: bytes, precision: str, profile: Profile) -> tuple[bytes
 
     from .lowering import input_shapes, lower, plugin_nodes
 
-    model = lower(graph, precision, bool(trt.plugins))
-    if trt.plugins:
+    model = lower(graph, precision, plugins)
+    if plugins:
         trt.load_plugins()
     smallest = input_shapes(model, Shape(1, STRIDE, STRIDE, 1))
     largest = input_shapes(model, Shape(profile.batch, profile.size, profile.size, profile.boxes))
@@ -44,7 +44,7 @@ def compile_graph(graph: bytes, precision: str, profile: Profile) -> tuple[bytes
         ) from error
 
 
-def build(bundle: Bundle, precision: str, profile: Profile) -> Engines:
+def build(bundle: Bundle, precision: str, profile: Profile, plugins: bool = True) -> Engines:
     """Build and store both engines. Nothing is stored unless both succeed."""
     trt = library()
     require("building engines", "tensorrt-rtx" if trt.rtx else "tensorrt", "onnx", "polygraphy")
@@ -52,6 +52,7 @@ def build(bundle: Bundle, precision: str, profile: Profile) -> Engines:
         raise DiffdetError(f"{trt.name} needs a GPU to build engines, and none was found; build on the target")
     graphs = {name: bundle.read(file) for name, file in GRAPHS.items()}
     log.info("building %s engines with %s; this happens once, and can take minutes", precision, trt.name)
-    built = {name: compile_graph(graph, precision, profile) for name, graph in graphs.items()}
-    record = replace(Record.wanted(bundle, precision, profile), plugin_layers=sum(n for _, n in built.values()))
+    record = Record.wanted(bundle, precision, profile, plugins)
+    built = {name: compile_graph(graph, precision, profile, bool(record.plugins)) for name, graph in graphs.items()}
+    record = replace(record, plugin_layers=sum(n for _, n in built.values()))
     return Engines.save(bundle, record, {name: plan for name, (plan, _) in built.items()})

@@ -1,10 +1,10 @@
-"""`frames.Device` on pycuda, in the GPU's primary context. pycuda has no graphs, so cuda-bindings captures."""
+"""`Device` on pycuda, in the GPU's primary context. pycuda has no graphs, so cuda-bindings captures."""
 
 import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,10 @@ class Buffer:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def __getitem__(self, index: int) -> "Buffer":
+    def __getitem__(self, index: int | slice) -> "Buffer":
+        if isinstance(index, slice):
+            rows = range(self.shape[0])[index]
+            return replace(self[rows.start], shape=(len(rows), *self.shape[1:]))
         if not 0 <= index < self.shape[0]:
             raise IndexError(f"index {index} of a buffer shaped {self.shape}")
         return Buffer(self.allocation, self.address + index * self.nbytes // self.shape[0], self.shape[1:], self.dtype)
@@ -105,6 +108,11 @@ class CudaDevice:
 
         weakref.finalize(replay, driver.cuGraphExecDestroy, executable)
         return replay
+
+    def mark(self) -> Callable[[], None]:
+        event = cuda.Event(cuda.event_flags.DISABLE_TIMING)
+        event.record(self._stream)
+        return event.synchronize
 
     def synchronize(self) -> None:
         self._stream.synchronize()

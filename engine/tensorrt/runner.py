@@ -115,7 +115,8 @@ class _Graphs:
 class TensorRtBackend(CapturingBackend):
     """Loads stored engines that fit, and builds them where none do."""
 
-    def __init__(self, bundle: Bundle, precision: str) -> None:
+    def __init__(self, bundle: Bundle, precision: str, plugins: bool = True) -> None:
+        self._plugins = plugins
         self._bundle, self.precision, self.device = bundle, precision, str(gpu.gpu_name())
         self._cuda = CudaDevice()
         super().__init__(self._cuda)
@@ -127,7 +128,7 @@ class TensorRtBackend(CapturingBackend):
         return self._cuda.active()
 
     def _find(self, shape: Shape, base: Profile) -> Engines:
-        wanted = Record.wanted(self._bundle, self.precision, base.fitting(shape))
+        wanted = Record.wanted(self._bundle, self.precision, base.fitting(shape), self._plugins)
         same_model = [e for e in Engines.stored(self._bundle) if e.record.graphs == wanted.graphs]
         usable = [
             e for e in same_model if e.record.runs_as(wanted) and e.record.profile.fitting(shape) == e.record.profile
@@ -141,11 +142,11 @@ class TensorRtBackend(CapturingBackend):
                 f"{wanted.tensorrt} on {wanted.gpu} with {shape.boxes} boxes; copy the .onnx files there and run: "
                 + Engines(self._bundle, self._bundle.path, wanted).command
             )
-        return build(self._bundle, self.precision, wanted.profile)
+        return build(self._bundle, self.precision, wanted.profile, self._plugins)
 
     def _load(self, shape: Shape, base: Profile) -> _Loaded:
         stored = self._find(shape, base)
-        self._frames.clear()
+        self.forget()
         self._loaded = None  # frees the old engines first
         loaded = _Loaded(stored, self._cuda)
         if self.device not in stored.record.checked_on:

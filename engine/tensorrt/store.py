@@ -54,10 +54,10 @@ class Record:
     checked_on: tuple[str, ...] = ()  # GPUs on which the probe has passed
 
     @classmethod
-    def wanted(cls, bundle: Bundle, precision: str, profile: Profile) -> "Record":
+    def wanted(cls, bundle: Bundle, precision: str, profile: Profile, plugins: bool) -> "Record":
         """The key of the engines that this machine would build."""
-        graphs = digest("".join(bundle.manifest.files[name] for name in GRAPHS.values()).encode())
-        return cls(graphs, precision, library().name, library().plugins, gpu.gpu_name(), profile)
+        graphs = digest("".join(bundle.manifest.files.get(name, "") for name in GRAPHS.values()).encode())
+        return cls(graphs, precision, library().name, library().plugins if plugins else None, gpu.gpu_name(), profile)
 
     @property
     def stem(self) -> str:

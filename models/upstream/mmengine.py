@@ -14,7 +14,7 @@ _HARMLESS = (
     r"|boxtype2tensor|non_blocking|batch_augments|pad_mask|in_channels|radius|window)(\.|$)"
 )
 _NEUTRAL_STEPS = {"LoadImageFromFile", "LoadAnnotations", "ConvertBoxType", "PackDetInputs"}
-_BACKBONES = {
+_BACKBONES: dict[str, dict[str, object]] = {
     "resnet50": {"type": "ResNet", "depth": 50},
     "resnet101": {"type": "ResNet", "depth": 101},
     RERESNET: {"type": "ReResNet", "depth": 50},

@@ -30,8 +30,8 @@ _STAGE: Rules = [
     (r"interaction\.wide_norm", "inst_interact.norm2"),
     (r"interaction\.reduce", "inst_interact.out_layer"),
     (r"interaction\.norm", "inst_interact.norm3"),
-    (r"feedforward\.0", "linear1"),
-    (r"feedforward\.2", "linear2"),
+    (r"feedforward\.widen", "linear1"),
+    (r"feedforward\.narrow", "linear2"),
     (r"norms\.(\d)", _plus("norm{}", 1)),
     (r"modulation", "block_time_mlp.1"),
     (r"^time\.expand", "HEAD.time_mlp.1"),
@@ -112,23 +112,21 @@ def _rules(spec: ModelSpec, key: str) -> Rules:
             (r"^pyramid\.output\.(\d)", r"neck.fpn_convs.\1.conv"),
         ]
         return [*body, *neck, (r"^pyramid\.body", "backbone")]
-    classes, boxes = 3 * spec.stage.class_layers, 3 * spec.stage.box_layers
-    towers: Rules = [
-        *((rf"classify\.{classes}\.", "class_logits."), (rf"regress\.{boxes}\.", "bboxes_delta.")),
-        *(
-            (rf"orient\.{classes}\.", "angle_cls."),
-            ("classify", "cls_module"),
-            ("regress", "reg_module"),
-            ("orient", "angle_module"),
-        ),
-    ]
+    towers: Rules = []
+    for ours, theirs, last, layers in (
+        ("classify", "cls_module", "class_logits", spec.stage.class_layers),
+        ("regress", "reg_module", "bboxes_delta", spec.stage.box_layers),
+        ("orient", "angle_module", "angle_cls", spec.stage.class_layers),
+    ):
+        towers.append((rf"{ours}\.{2 * layers}\.", f"{last}."))
+        towers += [(rf"{ours}\.{i}\.", f"{theirs}.{i + i // 2}.") for i in range(2 * layers)]  # their ReLUs count
     if spec.family == BASELINE:
         towers += [(rf"^stages\.{spec.stages - 2 + i}\.", f"roi_head.bbox_head.{i}.") for i in range(2)]
         towers += [(r"^(roi_head.*)class_logits", r"\1fc_cls"), (r"^(roi_head.*)bboxes_delta", r"\1fc_reg")]
     return [*_STAGE, *towers, (r"^stages", "HEAD.head_series"), (r"^HEAD", _HEADS[spec.family])]
 
 
-def _upstream_name(spec: ModelSpec, key: str) -> str:
+def upstream_name(spec: ModelSpec, key: str) -> str:
     for pattern, replacement in _rules(spec, key):
         key = re.sub(pattern, replacement, key)
     return key
@@ -139,7 +137,7 @@ def _count(weights: Weights, pattern: str) -> int:
     return len({match[1] for key in weights if (match := re.match(pattern, key))})
 
 
-def _backbone(weights: Weights) -> str:
+def recognise_backbone(weights: Weights) -> str:
     marks = {
         "backbone.bottom_up.patch_embed.": SWIN,
         "backbone.patch_embed1.": LSKNET,
@@ -180,7 +178,7 @@ def recognise(weights: Weights) -> ModelSpec:
     return replace(
         published,
         classes=tuple(f"class-{i}" for i in range(classes)),
-        backbone=_backbone(weights),
+        backbone=recognise_backbone(weights),
         stages=counts[family] + 2 * (family == BASELINE),
         stage=StageSpec(width, 8, dynamic, shape("linear1.weight", 2)[0], *towers),
         pool=replace(published.pool, bins=round((shape("inst_interact.out_layer.weight", 2)[1] / width) ** 0.5)),
@@ -194,7 +192,7 @@ def _named(kind: str, keys: list[str]) -> DiffdetError:
 def load_into(module: nn.Module, spec: ModelSpec, weights: Weights, prefix: str = "") -> None:
     """Load `module`, a model or its part called `prefix`, wholly or not at all."""
     own = module.state_dict()
-    names = {key: _upstream_name(spec, prefix + key) for key in own if not key.endswith("num_batches_tracked")}
+    names = {key: upstream_name(spec, prefix + key) for key in own if not key.endswith("num_batches_tracked")}
     if missing := [name for name in names.values() if name not in weights]:
         raise _named("lacks the tensor", missing)
     if spare := sorted(key for key in weights.keys() - set(names.values()) if not _DERIVED.search(key)):

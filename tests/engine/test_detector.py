@@ -60,10 +60,10 @@ def test_different_images_give_the_same_result_alone_and_anywhere_in_a_batch(det
     images = [radar_scene(128, 256, 1)[0], np.zeros((128, 256, 3), np.uint8), radar_scene(128, 256, 2)[0][:110, :240]]
     settings = detector.settings(steps=3, boxes=40, score=0.2)
     with backend.active():
-        alone = [backend.detect(Job([image], settings))[0] for image in images]
+        alone = [backend.start(Job([image], settings))()[0] for image in images]
         assert len(alone[0]) and len(alone[2])
         for order in ([0, 1, 2], [1, 2, 0]):
-            for index, rows in zip(order, backend.detect(Job([images[i] for i in order], settings)), strict=True):
+            for index, rows in zip(order, backend.start(Job([images[i] for i in order], settings))(), strict=True):
                 np.testing.assert_allclose(rows, alone[index], atol=0.02)
 
 
@@ -85,7 +85,7 @@ def test_the_nms_kernels_host_twin_equals_the_numpy_path(library, seed, steps, c
     boxes, scores = random_boxes(rng, steps, count), np.float32(rng.integers(0, 20, (steps, count, classes)) / 20)
     rows = np.empty((steps * count, 7), np.float32)
     addresses = (array.ctypes.data for array in (boxes, scores, rows))
-    native.nms(native.Nms(*addresses, None, steps, 1, count, classes, 0.3), None)
+    native.Nms(*addresses, None, steps, 1, count, classes, 0.3).run(None)
     settings = Settings(replace(Bundle.open().manifest, nms=0.3), steps, count)
     np.testing.assert_array_equal(rows[rows[:, 6] >= 0], suppress(boxes, scores, settings))
 

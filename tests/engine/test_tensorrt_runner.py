@@ -41,8 +41,8 @@ def double(monkeypatch):
     monkeypatch.setattr(native, "tensorrt_major", lambda: 0)
     monkeypatch.setattr(builder, "compile_graph", doubles.compile_graph_double)
     monkeypatch.setattr(gpu, "gpu_name", lambda: "GPU double")
-    on_host = native.nms
-    monkeypatch.setattr(native, "nms", lambda arguments, _: double.enqueue("nms", lambda: on_host(arguments, None)))
+    run = native.Kernel.run
+    monkeypatch.setattr(native.Kernel, "run", lambda self, _: double.enqueue(self.function, lambda: run(self, None)))
     yield double
     for name in ("device", "runner"):  # they were imported against the double
         del sys.modules[f"diffdet.engine.tensorrt.{name}"]
@@ -87,7 +87,7 @@ def test_a_warm_frame_is_one_upload_one_launch_and_one_download(double, library)
     detector(SCENES[0], steps=4, boxes=20)
     double.log.clear()
     detector(SCENES[1], steps=4, boxes=20)
-    assert double.log == ["upload", "launch", "download", "synchronize"]
+    assert double.log == ["upload", "resize", "launch", "download", "synchronize"]
 
 
 def test_each_image_of_a_batch_gets_its_own_result(double, reference, bundle_copy):
@@ -143,12 +143,12 @@ def test_the_probe_runs_once_for_each_gpu(double, bundle_copy):
 
 @pytest.mark.parametrize(("graph", "output"), [("backbone", "p[234]"), ("head", "scores|boxes")])
 def test_an_engine_that_disagrees_is_refused_every_time(double, bundle_copy, monkeypatch, graph, output):
-    def miscompile(content, precision, profile):
+    def miscompile(content, precision, profile, plugins):
         model = doubles.onnx.load_from_string(content)
         if any(tensor.name == "image" for tensor in model.graph.input) == (graph == "backbone"):
             for node in model.graph.node:
                 node.op_type = "Abs" if node.op_type == "Relu" else node.op_type
-        return doubles.compile_graph_double(model.SerializeToString(), precision, profile)
+        return doubles.compile_graph_double(model.SerializeToString(), precision, profile, plugins)
 
     monkeypatch.setattr(builder, "compile_graph", miscompile)
     for _ in range(2):

@@ -3,7 +3,7 @@ import pytest
 from diffdet import Detector, DiffdetError
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.bundle import BUILTIN, GRAPHS, Bundle
-from diffdet.export import bundling
+from diffdet.export import bundling, graphs
 from diffdet.export.operators import unsupported
 from diffdet.models.checkpoint import Checkpoint
 from support import assert_refused, assert_same, tiny_model
@@ -24,7 +24,7 @@ def test_export_then_move_then_detect_at_other_shapes(cli, tmp_path):
 def test_graphs_that_disagree_with_pytorch_are_not_written(tmp_path, monkeypatch):
     model = Checkpoint.read(BUILTIN).model
     model.stages[-1].classify[-1].bias.data += 1
-    monkeypatch.setattr(bundling, "export_graphs", lambda *_: [Bundle.open().read(name) for name in GRAPHS.values()])
+    monkeypatch.setattr(graphs, "export_graphs", lambda *_: [Bundle.open().read(name) for name in GRAPHS.values()])
     with pytest.raises(DiffdetError, match=r"disagrees.*scores"):
         bundling.export_model(model, tmp_path / "bundle")
     assert not list(tmp_path.iterdir())

@@ -12,9 +12,7 @@ def through_kernel(boxes, scores, threshold, labels=None):
     table = np.zeros((len(boxes), labels.max() + 1), np.float32)
     table[np.arange(len(boxes)), labels] = scores
     boxes, rows = np.ascontiguousarray(boxes, np.float32), np.empty((len(boxes), 7), np.float32)
-    native.nms(
-        native.Nms(boxes.ctypes.data, table.ctypes.data, rows.ctypes.data, None, 1, 1, *table.shape, threshold), None
-    )
+    native.Nms(boxes.ctypes.data, table.ctypes.data, rows.ctypes.data, None, 1, 1, *table.shape, threshold).run(None)
     order = np.argsort(-np.asarray(scores), kind="stable")
     np.testing.assert_array_equal(rows[:, :5], boxes[order])
     return order[rows[:, 6] >= 0]

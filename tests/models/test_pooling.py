@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from diffdet.models.pooling import box_levels, pool_with_kernel, roi_align
+from diffdet.models import kernels
+from diffdet.models.pooling import box_levels, roi_align
 from diffdet.models.spec import PoolSpec
 from support import from_xyxy, random_boxes
 
@@ -12,7 +13,7 @@ from support import from_xyxy, random_boxes
 def pool(request):
     if request.param == "kernel":
         request.getfixturevalue("library")
-    return roi_align if request.param == "torch" else pool_with_kernel
+    return roi_align if request.param == "torch" else kernels.roi_align
 
 
 def boxes_of(rois):
@@ -56,7 +57,7 @@ def test_kernel_equals_the_training_operator(library, dtype, tolerance, channels
     maps = [torch.randn(2, 160 // s, 192 // s, channels).to(dtype) for s in spec.strides]
     boxes = torch.tensor(random_boxes(np.random.default_rng(0), 2, 60, sides=(0, 150)))
     torch.testing.assert_close(
-        pool_with_kernel(maps, boxes, spec), roi_align(maps, boxes, spec), atol=tolerance, rtol=0
+        kernels.roi_align(maps, boxes, spec), roi_align(maps, boxes, spec), atol=tolerance, rtol=0
     )
 
 
@@ -69,7 +70,7 @@ def test_wild_boxes_read_nothing_outside_the_maps(pool, samples):
 
 def test_kernel_refuses_impossible_settings(library):
     with pytest.raises(RuntimeError, match="bins"):
-        pool_with_kernel([torch.ones(1, 4, 4, 8)], torch.ones(1, 1, 5), PoolSpec(strides=(4,), bins=0))
+        kernels.roi_align([torch.ones(1, 4, 4, 8)], torch.ones(1, 1, 5), PoolSpec(strides=(4,), bins=0))
 
 
 def test_gradient_reaches_the_maps():

@@ -158,7 +158,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(samples, tmp_path, monke
 def test_fine_tuning_keeps_the_classes_that_it_shares():
     old = tiny_model()
     new = initial_model(replace(TINY, classes=("car", "bus", "ship")), old)
-    for layer in ("encoder.classify", "stages.1.classify.3"):
+    for layer in ("encoder.classify", "stages.1.classify.2"):
         assert torch.equal(new.get_submodule(layer).weight[2], old.get_submodule(layer).weight[0])
 
 

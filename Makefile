@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+# A strict editable install links file by file, which mypy needs. So it is redone when files come or go.
+FOLDERS := $(shell find api benchmarks calibration data engine export geometry models plugins training -type d -not -name __pycache__)
+SOURCES := pyproject.toml setup.py CMakeLists.txt $(FOLDERS) $(wildcard plugins/*.c* plugins/*.h)
+INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
+
+.PHONY: demo test test-slow lint gpu-check
+
+demo: .venv/demo.stamp
+	$(BIN)/diffdet demo --out demo
+	@if $(BIN)/pip show --quiet tensorrt-rtx 2>/dev/null; then $(BIN)/diffdet build --precision fp16; fi
+
+test: .venv/dev.stamp
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+test-slow: .venv/dev.stamp
+	$(BIN)/pytest -n 2 -m slow
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p diffdet
+
+# Runs offline, in .venv if there is one and otherwise in the Python at hand. PARTS picks some of it.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(PARTS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+
+.venv/demo.stamp: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) ".[build-rtx]"
+	@touch $@
+
+.venv/dev.stamp: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) ".[dev]"
+	@touch $@ .venv/demo.stamp

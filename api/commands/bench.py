@@ -1,0 +1,131 @@
+"""Measure latency, throughput and memory, beside other ways to run the same model."""
+
+import tempfile
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import DiffdetError, require
+from . import options
+
+if TYPE_CHECKING:
+    from ..benchmarks.latency import Report
+    from ..engine.detector import Detector
+
+# family, classes, image (width, height), boxes
+_JOBS = {
+    "reference": ("rediffdet-baseline", 15, (1024, 1024), 900),
+    "diffusiondet": ("diffusiondet", 80, (1216, 800), 300),
+}
+_TORCH = ("torch", "torchvision", "timm", "safetensors")
+
+
+def _size(text: str) -> tuple[int, ...]:
+    sides = tuple(map(options.number(int, 1, 8192), text.lower().split("x")))
+    if len(sides) > 2:
+        raise ArgumentTypeError(f"must be WIDTHxHEIGHT, not {text}")
+    return (sides * 2)[:2]
+
+
+def _batches(text: str) -> list[int]:
+    return list(map(options.number(int, 1, 64), text.split(",")))
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    options.add_model(parser)
+    add("--job", choices=list(_JOBS), help="instead of --model, a full-size model with random weights")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--image", type=Path, metavar="FILE", help="default: a simulated scene")
+    source.add_argument(
+        "--size", type=_size, metavar="WxH", help="of the simulated scene (default: 640x512, or the job's)"
+    )
+    options.add_sampling(parser)
+    add("--batch", type=_batches, default=[1], metavar="N,N", help="batch sizes for throughput (default: 1)")
+    add("--seconds", type=options.number(float, 0, 600), default=2.0, help="spent on each figure (default: 2)")
+    add("--peers", action="store_true", help="also time PyTorch, and on a GPU torch.compile, which takes minutes")
+    add("--kernels", action="store_true", help="also time each native kernel, on a GPU")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def _use_job(args: Namespace) -> None:
+    if args.model:
+        raise DiffdetError("--job makes its own model; leave out --model")
+    from platformdirs import user_cache_path
+
+    from ..engine.selection import best_backend
+
+    graphs = (args.backend or best_backend()) != "torch"
+    require("--job", "export", *_TORCH, *(("onnx", "onnxscript", "onnxsim") if graphs else ()))
+    from ..export.jobs import job_bundle
+
+    family, classes, size, boxes = _JOBS[args.job]
+    args.model = job_bundle(family, classes, user_cache_path("diffdet") / "jobs", graphs)
+    args.size, args.boxes = args.size or size, boxes if args.boxes is None else args.boxes
+
+
+def _add_peers(report: "Report", args: Namespace, detector: "Detector", path: Path) -> None:
+    from ..benchmarks import peers
+    from ..benchmarks.timing import measure
+    from ..data.images import read_image
+    from ..engine.bundle import Bundle
+    from ..engine.tensorrt.library import library
+
+    bundle, image, on_gpu = Bundle.open(args.model), read_image(path), detector.device != "CPU"
+    settings = detector.settings(score=0, **options.sampling(args))
+    styles = list(peers.STYLES) if on_gpu else ["eager"]
+    for name, peer in peers.torch_peers(bundle, settings, "cuda" if on_gpu else "cpu", detector.precision, styles):
+        for _ in range(3 * on_gpu):  # torch.compile compiles, warms up and records in turn
+            peer(image)
+        report.peers[name] = measure(partial(peer, image), args.seconds)
+    if detector.backend == "tensorrt" and library().plugins:
+        peer = peers.tensorrt_peer(bundle, settings, detector.precision)
+        report.peers["TensorRT without our plugins"] = measure(partial(peer, image), args.seconds)
+    if not on_gpu:
+        report.yardstick = measure(peers.yardstick(), args.seconds)
+
+
+def run(args: Namespace) -> None:
+    from ..benchmarks import machine
+    from ..benchmarks.latency import benchmark
+    from ..data.drawing import write_picture
+    from ..data.files import check_writable, write_json
+    from ..data.images import read_image
+    from ..data.simulation import radar_scene
+    from ..engine import gpu
+    from ..plugins import native
+
+    if args.json:
+        check_writable(args.json)
+    if args.peers or args.kernels:
+        require("timing peers and kernels", "torch", *_TORCH)
+    if args.kernels and not (gpu.gpu_name() and native.is_built()):
+        raise DiffdetError("--kernels needs a GPU and the native library; leave it out")
+    if args.job:
+        _use_job(args)
+    with tempfile.TemporaryDirectory() as scratch, options.open_detector(args) as detector:
+        path = args.image or Path(scratch, "scene.jpg")
+        if not args.image:
+            write_picture(path, radar_scene(*(args.size or (640, 512))[::-1])[0])
+        # Every score is kept, so that the time does not depend on how much a model finds.
+        sampling = {**options.sampling(args), "score": 0}
+        settings, size = detector.settings(**sampling), read_image(path).shape[:2]
+        canvas = settings.manifest.resize.canvas(size)
+        print(f"{detector}; {size[1]} x {size[0]} as {canvas[1]} x {canvas[0]}; {settings}", flush=True)
+        report = benchmark(args.model, detector, path, args.batch, args.seconds, **sampling)
+        if args.peers:
+            _add_peers(report, args, detector, path)
+    if args.kernels:
+        from ..benchmarks.kernels import time_kernels
+
+        report.kernels = time_kernels(args.seconds / 4)
+    print(report)
+    if args.json:
+        shapes = {"image_hw": size, "canvas_hw": canvas, "steps": settings.steps, "boxes": settings.boxes}
+        about = {name: getattr(detector, name) for name in ("family", "backend", "precision", "device")}
+        write_json(
+            args.json,
+            {**about, **shapes, "ensemble": settings.ensemble, "machine": machine.describe(), **asdict(report)},
+        )

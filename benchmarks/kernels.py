@@ -1,0 +1,87 @@
+"""Each native kernel at the reference job's size, beside torchvision's operator and its memory floor."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torchvision
+from torch import Tensor
+
+from ..engine.torch_backend import TorchDevice
+from ..models import kernels
+from ..models.fused import KernelPooling
+from ..models.pooling import flatten_boxes, taps
+from ..models.spec import PoolSpec
+from ..models.stage import Interaction
+from ..plugins import native
+from .peers import torchvision_pooling
+from .timing import Timing, measure
+
+_SIDE, _BOXES, _WIDTH, _DYNAMIC, _CLASSES = 1024, 900, 256, 64, 15
+_SETS = 8  # different inputs in turn, so that a launch does not find them all in the L2 cache
+
+
+def _bytes(*tensors: Tensor) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@torch.inference_mode()
+def time_kernels(seconds: float) -> dict[str, Timing]:
+    """A floor is the time to copy as many bytes as the kernel must read and write, at the measured bandwidth."""
+    device, spec = TorchDevice(), PoolSpec()
+    torch.manual_seed(0)
+
+    def timed(work: Callable[[int], object], capture: bool = True) -> Timing:
+        def every_set() -> None:
+            for index in range(_SETS):
+                work(index)
+
+        every_set()
+        replay = device.capture(every_set) if capture else every_set
+        return measure(lambda: (replay(), device.queue.synchronize()), seconds, _SETS)
+
+    with torch.cuda.stream(device.queue), torch.device("cuda"):
+        source, target = torch.randn(2, 64 << 20)
+        per_byte = timed(lambda _: target.copy_(source)).median / _bytes(source, target)
+
+        def floor(count: int) -> Timing:
+            return Timing(*[count * per_byte] * 3, 0)  # type: ignore[arg-type,call-arg]
+
+        maps = [[torch.randn(1, _SIDE // s, _SIDE // s, _WIDTH).half() for s in spec.strides] for _ in range(_SETS)]
+        planes = [[m.permute(0, 3, 1, 2).contiguous() for m in levels] for levels in maps]
+        # Sides from 16 to 512 pixels, evenly on a log scale, so that every level is used.
+        centres, sides, angles = torch.rand(_SETS, 1, _BOXES, 5).split([2, 2, 1], -1)
+        boxes = torch.cat([_SIDE * centres, 16 * 32**sides, math.pi * angles], -1)
+        touched = len(taps(maps[0], *flatten_boxes(boxes[0]), spec, (2, 2))[0].unique()) * 2 * _WIDTH
+        pooled = _bytes(kernels.roi_align(maps[0], boxes[0], spec))
+        results = {
+            "rotated RoIAlign": timed(lambda i: kernels.roi_align(maps[i], boxes[i], spec)),
+            "  torchvision, upright, by level": timed(
+                lambda i: torchvision_pooling(planes[i], boxes[i], spec, False), False
+            ),
+            "  memory floor of RoIAlign": floor(touched + pooled),
+        }
+
+        layer = Interaction(_WIDTH, _DYNAMIC, spec.bins).half()
+        matrices, norms = torch.randn(_SETS, _BOXES, 2 * _WIDTH * _DYNAMIC).half(), (layer.narrow_norm, layer.wide_norm)
+        if native.Interaction.available(_WIDTH, _DYNAMIC, spec.bins):
+            results |= {
+                "RoIAlign with both products, fused": timed(
+                    lambda i: kernels.interaction(maps[i], boxes[i], spec, matrices[i], *norms)
+                ),
+                "  our RoIAlign, then PyTorch": timed(
+                    lambda i: layer.filter(KernelPooling(maps[i], boxes[i], spec), matrices[i])
+                ),
+                "  memory floor of the fused kernel": floor(touched + pooled + _bytes(matrices[0])),
+            }
+
+        scores, rows = torch.rand(_BOXES, _CLASSES), torch.empty(_BOXES, 7)
+        nms = native.Nms(boxes.data_ptr(), scores.data_ptr(), rows.data_ptr(), None, 1, 1, _BOXES, _CLASSES, 0.6)
+        workspace = torch.empty(nms.workspace_bytes(), dtype=torch.uint8)
+        nms.workspace = workspace.data_ptr()
+        upright = torchvision.ops.box_convert(boxes[0, 0, :, :4], "cxcywh", "xyxy"), *scores.max(1), 0.6
+        return results | {
+            "selection and rotated NMS": timed(lambda _: nms.run(device.stream)),
+            "  torchvision, upright NMS alone": timed(lambda _: torchvision.ops.batched_nms(*upright), False),
+            "  memory floor of NMS": floor(_bytes(boxes[0], scores, rows)),
+        }

@@ -1,0 +1,98 @@
+"""Latency, throughput and memory of a detector."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data.images import read_image
+from ..engine import gpu
+from ..engine.detector import Detector
+from ..errors import DiffdetError
+from .timing import HEADING, Timing, measure
+
+_FIRST = """
+import json, sys, diffdet
+model, backend, precision, image, options = json.loads(sys.argv[1])
+diffdet.Detector(model, backend, precision)(image, **options)
+print(flush=True)
+"""
+
+
+@dataclass
+class Report:
+    """`frame` runs from a decoded image on the host to detections on the host, as do the peers."""
+
+    frame: Timing
+    stages: dict[str, Timing]
+    images_per_second: dict[int, float]  # by batch
+    first_detection_s: float
+    peak_host_mb: float
+    gpu_in_use_mb: float | None
+    peers: dict[str, Timing] = field(default_factory=dict)
+    yardstick: Timing | None = None
+    kernels: dict[str, Timing] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        def row(name: str, timing: Timing, note: str = "") -> str:
+            return f"{name:<44}{timing}  {note}".rstrip()
+
+        lines = [" " * 44 + HEADING, row("frame", self.frame)]
+        lines += [row(f"  {name}", timing) for name, timing in self.stages.items()]
+        lines += [row(name, t, f"{t.median / self.frame.median:.2f}x our time") for name, t in self.peers.items()]
+        if self.yardstick:
+            lines.append(
+                row(
+                    "ResNet-50 yardstick",
+                    self.yardstick,
+                    f"a frame is {self.frame.median / self.yardstick.median:.2f} of these",
+                )
+            )
+        lines += [row(name, timing) for name, timing in self.kernels.items()]
+        lines.append(
+            "images a second: " + ", ".join(f"{n:.1f} at batch {b}" for b, n in self.images_per_second.items())
+        )
+        on_gpu = f", {self.gpu_in_use_mb:.0f} MB in use on the GPU" if self.gpu_in_use_mb else ""
+        lines.append(f"first detection in a new process: {self.first_detection_s:.2f} s")
+        return "\n".join([*lines, f"memory: {self.peak_host_mb:.0f} MB at most on the host{on_gpu}"])
+
+
+def _first_detection(model: Path | None, detector: Detector, image: Path, options: dict[str, Any]) -> float:
+    arguments = json.dumps([model and str(model), detector.backend, detector.precision, str(image), options])
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-c", _FIRST, arguments], stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        if not process.stdout.readline():
+            raise DiffdetError("detecting in a new process failed; see its message above")
+        return time.perf_counter() - start
+
+
+def _throughput(
+    detector: Detector, image: np.ndarray, batch: int, seconds: float, latency: float, options: dict[str, Any]
+) -> float:
+    count = batch * int(np.clip(seconds * 100 / latency / batch, 1, 16))
+    timing = measure(lambda: deque(detector.stream([image] * count, batch=batch, **options), maxlen=0), seconds, count)
+    return 1000 / timing.median
+
+
+def benchmark(
+    model: Path | None, detector: Detector, path: Path, batches: Sequence[int], seconds: float, **options: Any
+) -> Report:
+    """Time `detector`, which was opened from `model`, on one image file. Each figure takes about `seconds`."""
+    image = read_image(path)
+    frame = measure(lambda: detector(image, **options), seconds)
+    stages = {"read (not in the frame)": measure(lambda: read_image(path), seconds / 4)}
+    with detector.stages(image, **options) as calls:
+        on_gpu = gpu.memory_in_use() / 2**20 if detector.device != "CPU" else None
+        on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        stages |= {name: measure(call, seconds / 4) for name, call in calls.items()}
+    throughput = {batch: _throughput(detector, image, batch, seconds, frame.median, options) for batch in batches}
+    return Report(frame, stages, throughput, _first_detection(model, detector, path, options), on_host, on_gpu)

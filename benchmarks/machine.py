@@ -1,0 +1,53 @@
+"""The hardware and software that a measurement was taken on."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from ..engine import gpu
+from ..errors import installed
+from ..plugins import native
+
+_PACKAGES = ("diffdet", "numpy", "onnxruntime", "tensorrt", "tensorrt_rtx", "torch", "torchvision")
+
+
+def _output(*command: str) -> str | None:
+    if not shutil.which(command[0]):
+        return None
+    return " ".join(subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.split())
+
+
+def jetson(root: Path = Path("/")) -> dict[str, object] | None:
+    """The release, power mode and clocks of a Jetson; None on anything else."""
+    release = root / "etc/nv_tegra_release"
+    if not release.exists():
+        return None
+    clocks = {p.parent.name: int(p.read_text()) / 1e6 for p in sorted(root.glob("sys/class/devfreq/*/cur_freq"))}
+    for path in sorted(root.glob("sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq")):
+        clocks[f"cpu {path.parent.name}"] = int(path.read_text()) / 1e3
+    return {
+        "release": release.read_text().partition("\n")[0],
+        "power_mode": _output("nvpmodel", "-q"),
+        "clocks_mhz": clocks,
+    }
+
+
+def describe() -> dict[str, object]:
+    info = Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    versions = {d.name.replace("-", "_"): d.version for d in metadata.distributions() if d.name}
+    return {
+        "cpu": cpu[1] if cpu else platform.machine(),
+        "cores": os.cpu_count(),
+        "gpu": gpu.gpu_name(),
+        "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
+        "jetson": jetson(),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "versions": {name: versions.get(name) for name in _PACKAGES if installed(name)},
+        "native_kernels": native.is_built(),
+    }

@@ -1,0 +1,70 @@
+"""What `diffdet bench` reports, and that its peers compute the same. Nothing here judges a speed."""
+
+import json
+
+import pytest
+import torch
+from diffdet.benchmarks import machine, peers, timing
+from diffdet.data.simulation import radar_scene
+from diffdet.engine.postprocess import to_detections
+from diffdet.engine.sampling import Job, Settings
+from diffdet.engine.torch_backend import TorchBackend
+from diffdet.export.bundling import describe
+from support import assert_refused, assert_same, tiny_model
+
+
+def test_table_and_json(cli, tmp_path):
+    options = [
+        "--backend",
+        "onnxruntime",
+        "--size",
+        "128x100",
+        "--steps",
+        2,
+        "--boxes",
+        20,
+        "--batch",
+        "1,2",
+        "--seconds",
+        0,
+    ]
+    code, out, _ = cli("bench", *options, "--json", tmp_path / "a.json")
+    result = json.loads((tmp_path / "a.json").read_text())
+    assert code == 0 and "128 x 100 as 128 x 128" in out and "p99" in out
+    assert list(result["stages"])[1:] == ["resize", "backbone", "step 1", "step 2", "NMS"]
+    assert list(result["images_per_second"]) == ["1", "2"] and result["machine"]["versions"]["onnxruntime"]
+    assert (result["image_hw"], result["boxes"], result["frame"]["runs"]) == ([100, 128], 20, 3)
+
+
+@pytest.mark.parametrize("options", [["--size", "1x2x3"], ["--batch", "0"], ["--job", "reference", "--model", "a"]])
+def test_impossible_options(cli, options):
+    assert_refused(cli("bench", *options), options[0])
+
+
+def test_percentiles_leave_out_the_warm_up(monkeypatch):
+    clock, costs = [0.0], iter([9.0, 0.002, 0.004, 0.006])  # a test double of the clock
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    result = timing.measure(lambda: clock.append(clock.pop() + next(costs)), seconds=0, per=2)
+    assert (result.median, result.p90, result.runs) == pytest.approx((2, 2.8, 3))
+
+
+def test_jetson_clocks(tmp_path):
+    assert machine.jetson(tmp_path) is None
+    for name, text in {
+        "etc/nv_tegra_release": "# R36\n",
+        "sys/class/devfreq/17000000.gpu/cur_freq": "624750000\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert machine.jetson(tmp_path)["clocks_mhz"] == {"17000000.gpu": 624.75}
+
+
+@pytest.mark.parametrize("style", peers.STYLES)
+@pytest.mark.parametrize(("family", "steps"), [("rediffdet-baseline", 1), ("diffusiondet", 2)])
+def test_peers_give_our_detections(monkeypatch, family, steps, style):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    model, image = tiny_model(family=family, stages=3), radar_scene(128, 256)[0]
+    settings, ours = Settings(describe(model), steps, 30), TorchBackend(model)
+    with ours.active():
+        wanted = to_detections(ours.start(Job([image], settings))()[0], image, settings)
+    assert_same(peers.Runner(model, style, settings)(image), wanted, score=1e-4)

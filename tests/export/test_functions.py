@@ -1,0 +1,42 @@
+"""Every body of the pooling function against the PyTorch operator."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from diffdet.engine.tensorrt.lowering import lower
+from diffdet.export.functions import attach_bodies
+from diffdet.export.tracing import trace
+from diffdet.models.pooling import roi_align
+from diffdet.models.spec import PoolSpec
+from recordings import compile_in_fp16
+from support import random_boxes
+
+
+@pytest.mark.parametrize(
+    "spec", [PoolSpec((4, 8, 16), samples=0), PoolSpec((4, 8, 16), orientations=8)], ids=["adaptive", "riroialign"]
+)
+def test_portable_and_lowered_bodies(spec):
+    def maps(height, width):
+        return {f"p{i + 2}": torch.randn(2, height // s, width // s, 8) for i, s in enumerate(spec.strides)}
+
+    inputs = {"boxes": (torch.ones(2, 3, 5), {0: "batch", 1: "boxes"})}
+    for (name, example), stride in zip(maps(64, 96).items(), spec.strides, strict=True):
+        inputs[name] = example, {0: "batch", 1: f"height/{stride}", 2: f"width/{stride}"}
+    model = trace(lambda boxes, *levels: roi_align(levels, boxes, spec) + 1, inputs, ["pooled"])
+    attach_bodies(model, 8)
+    portable = model.SerializeToString()
+
+    rng = np.random.default_rng(0)
+    boxes = random_boxes(rng, 2, 150, extent=700)
+    boxes[..., 2:4] = np.exp(rng.uniform(-1, 7.5, (2, 150, 2)))  # from specks to slivers longer than the image
+    boxes[0, :3, :4] = [[50, 50, 0, 9], [320, 100, 111.9, 111.9], [-300, 9, 30, 30]]
+    boxes[..., 4] *= bool(spec.samples)  # adaptive sampling is upright
+    levels = maps(320, 640)
+    wanted = roi_align(list(levels.values()), torch.tensor(boxes), spec) + 1
+    for graph in (portable, lower(portable, "fp32", plugins=False).SerializeToString()):
+        (got,) = onnxruntime.InferenceSession(graph).run(
+            None, {"boxes": boxes, **{k: m.numpy() for k, m in levels.items()}}
+        )
+        np.testing.assert_allclose(got, wanted, atol=3e-4)
+    assert compile_in_fp16(portable)

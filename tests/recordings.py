@@ -1,0 +1,65 @@
+"""Comparisons with the recordings in ../shared/parity, at the tolerances of its README."""
+
+import numpy as np
+from diffdet.engine.tensorrt.builder import compile_graph
+from diffdet.engine.tensorrt.store import Profile
+from diffdet.errors import installed
+from diffdet.geometry import le90
+from support import from_xyxy, needs
+
+
+def as_boxes(recorded):
+    return recorded if recorded.shape[-1] == 5 else from_xyxy(recorded)
+
+
+def canvas_of(recording):
+    """The recorded resized image as the backbone's two inputs."""
+    image, (_, height, width) = recording["resized_rgb"], recording["input_shape"]
+    canvas = np.full((1, height, width, 3), 200, np.uint8)
+    canvas[0, : image.shape[0], : image.shape[1]] = image
+    return canvas, np.float32([image.shape[:2]])
+
+
+def assert_map(recording, name, chw, tolerance=3e-4):
+    channels, cells = recording[f"{name}_step"]
+    assert chw.shape == tuple(recording[f"{name}_shape"])
+    np.testing.assert_allclose(chw[::channels, ::cells, ::cells], recording[f"{name}_sub"], atol=tolerance, rtol=0)
+
+
+def box_errors(got, wanted):
+    """The largest coordinate difference, and the difference of angles modulo pi, of boxes that broadcast."""
+    errors = []
+    for turn in (0, 1):  # either side of a box may be called its width
+        sides = wanted[..., 2:4][..., :: 1 - 2 * turn]
+        pixels = np.maximum(abs(got[..., :2] - wanted[..., :2]).max(-1), abs(got[..., 2:4] - sides).max(-1))
+        errors.append((pixels, abs((got[..., 4] - wanted[..., 4] + (1 + turn) * np.pi / 2) % np.pi - np.pi / 2)))
+    first = errors[0][1] <= errors[1][1]
+    return np.where(first, errors[0][0], errors[1][0]), np.where(first, errors[0][1], errors[1][1])
+
+
+def matched_share(found, recording, pixels=0.5):
+    """One to one: the same label, and box, angle and score within their limits."""
+    distance, angle = box_errors(found.boxes[:, None], le90(as_boxes(recording["det_boxes"])))
+    close = (distance <= pixels) & (angle <= 5e-3) & (found.labels[:, None] == recording["det_labels"])
+    close &= abs(found.scores[:, None] - recording["det_scores"]) <= 5e-3
+    matches = 0
+    for row in close:
+        if row.any():
+            close[:, row.argmax()], matches = False, matches + 1
+    return matches / max(close.shape)
+
+
+def noise_in_our_rows(recording):
+    """Upstream moves kept boxes to the front and appends the rest; we renew in place."""
+    draws = [recording["noise_0"]]
+    ours = np.arange(len(draws[0]))  # our row for each of upstream's
+    for step in range(len(recording.get("timesteps", [0])) - 1):
+        ours = np.concatenate([ours[recording[f"step{step}_keep"]], ours[~recording[f"step{step}_keep"]]])
+        draws.append(np.empty_like(draws[0]))
+        draws[-1][ours] = np.concatenate([recording[f"noise_{2 * step + 1}"], recording[f"noise_{2 * step + 2}"]])
+    return np.stack([*draws, np.zeros_like(draws[0])])
+
+
+def compile_in_fp16(graph, boxes=4000):
+    needs(installed("tensorrt_rtx"), "TensorRT-RTX")
+    return compile_graph(graph, "fp16", Profile(1, boxes, 1024), plugins=False)[0]
