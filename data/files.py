@@ -44,3 +44,8 @@ def check_writable(path: Path) -> None:
 
 def _existing_parent(path: Path) -> Path:
     return next(parent for parent in path.parents if parent.exists())
+
+
+def user_cache() -> Path:
+    """Where things that can be made again are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "diffdet")

@@ -11,6 +11,7 @@ from .losses import Match, cheapest, class_cost, class_loss, diffuse, mixed_prec
 from .presets import Recipe
 
 _PAIRED_IOU = 0.1
+_RENEWED = 0.4
 _ENCODER_TOP_K = 4  # more would fill the conditional boxes with copies of a few objects
 
 
@@ -49,7 +50,9 @@ def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, 
 def noisy_boxes(model: ReDiffDet, features: dict[str, Tensor], batch: Batch, count: int) -> tuple[Tensor, Tensor]:
     """The forward process: boxes (batch, count, 5) at a random timestep (batch,) per image.
 
-    A conditional box diffuses from the object that it overlaps most, or from itself if none.
+    A conditional box diffuses from the object that it overlaps most, or from itself if none. Some
+    are pure noise at any timestep, as renewed boxes are at inference; otherwise the network learns
+    to trust every box at a late step, and scores renewed ones too highly.
     """
     conditions = model.conditions(features, count)
     iou, _ = overlaps(conditions, batch.boxes, batch.labels.clamp(min=PADDING))
@@ -57,7 +60,8 @@ def noisy_boxes(model: ReDiffDet, features: dict[str, Tensor], batch: Batch, cou
     clean = torch.where(best > _PAIRED_IOU, batch.boxes.gather(1, column.expand(-1, -1, 5)), conditions)
     draw = torch.randn(*conditions.shape[:2], *model.state_shape, device=conditions.device)
     state, time = diffuse(model.to_state(clean, draw, features))
-    return model.to_boxes(state, features), time
+    renewed = torch.rand_like(state[..., :1, :1]) < _RENEWED
+    return model.to_boxes(torch.where(renewed, torch.randn_like(state), state), features), time
 
 
 def objective(model: ReDiffDet, batch: Batch, recipe: Recipe) -> Tensor:

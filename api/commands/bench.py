@@ -53,8 +53,7 @@ def configure(parser: ArgumentParser) -> None:
 def _use_job(args: Namespace) -> None:
     if args.model:
         raise DiffdetError("--job makes its own model; leave out --model")
-    from platformdirs import user_cache_path
-
+    from ..data.files import user_cache
     from ..engine.selection import best_backend
 
     graphs = (args.backend or best_backend()) != "torch"
@@ -62,7 +61,7 @@ def _use_job(args: Namespace) -> None:
     from ..export.jobs import job_bundle
 
     family, classes, size, boxes = _JOBS[args.job]
-    args.model = job_bundle(family, classes, user_cache_path("diffdet") / "jobs", graphs)
+    args.model = job_bundle(family, classes, user_cache() / "jobs", graphs)
     args.size, args.boxes = args.size or size, boxes if args.boxes is None else args.boxes
 
 

@@ -66,6 +66,7 @@ def run(args: Namespace) -> None:
     spec = replace(spec, classes=classes, resize=spec.resize.with_size(args.size or spec.resize.long_side))
     recipe = replace(recipe, iterations=None) if args.epochs else recipe
     recipe = replace(recipe, **_given(args, "epochs", "iterations", "batch", "rate", "crop", "seed"))
+    torch.backends.cudnn.benchmark = bool(recipe.crop)  # every batch has one shape
     workers = min(8, os.cpu_count() or 1) if device.type == "cuda" else 0
     weights = train(
         samples,

@@ -7,9 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from platformdirs import user_cache_path
-
-from ...data.files import write_bytes, write_json
+from ...data.files import user_cache, write_bytes, write_json
 from ...errors import DiffdetError
 from ...geometry.resize import padded
 from .. import gpu, probe
@@ -71,7 +69,7 @@ class Record:
 
 def _folders(bundle: Bundle) -> list[Path]:
     """Where engines are looked for. New ones go to the first."""
-    own, cache = bundle.path / "engines", user_cache_path("diffdet") / "engines"
+    own, cache = bundle.path / "engines", user_cache() / "engines"
     return [own, cache] if bundle.path != BUILTIN and os.access(bundle.path, os.W_OK) else [cache, own]
 
 
