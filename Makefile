@@ -14,10 +14,10 @@ demo: .venv/demo.stamp
 	@if $(BIN)/pip show --quiet tensorrt-rtx 2>/dev/null; then $(BIN)/diffdet build --precision fp16; fi
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 test-slow: .venv/dev.stamp
-	$(BIN)/pytest -n 2 -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow -rP
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -23,5 +23,5 @@ def read_class_names(path: Path) -> tuple[str, ...]:
             f"cannot read class names from {path} ({first_line(error)}); list one a line, in UTF-8"
         ) from error
     if not names or len(set(names)) < len(names):
-        raise DiffdetError(f"{path} must name each class once; correct it")
+        raise DiffdetError(f"{path} {'repeats a name' if names else 'is empty'}; list each class once")
     return tuple(names)

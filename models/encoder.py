@@ -6,7 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .backbones import RERESNET
+from .backbones.steerable import InvariantLinear, SteerableBoxes, make_steerable
 from .coders import from_cells
+from .spec import ModelSpec
 from .stage import PRIOR_LOGIT
 
 
@@ -25,19 +28,21 @@ def _cells(feature: Tensor, stride: int) -> Tensor:
 
 
 class ConditionalEncoder(nn.Module):
-    """A score branch and a box branch, shared by all levels."""
+    """A score branch and a box branch, shared by all levels. On fields of rotations it is equivariant too."""
 
-    def __init__(self, channels: int, classes: int, strides: Sequence[int]) -> None:
+    def __init__(self, spec: ModelSpec, pretrained: bool) -> None:
         super().__init__()
-        self.strides = strides
+        self.strides, channels, steerable = spec.pool.strides[1:], spec.stage.width, spec.backbone == RERESNET
         self.tower = nn.Sequential(
             nn.Conv2d(channels, channels, 3, padding=1),
             nn.ReLU(),
             nn.Conv2d(channels, channels, 3, padding=1),
             nn.ReLU(),
         )
-        self.classify = nn.Linear(channels, classes)
-        self.regress = nn.Linear(channels, 5)
+        if steerable:
+            make_steerable(self.tower, with_basis=pretrained)
+        self.classify = (InvariantLinear if steerable else nn.Linear)(channels, len(spec.classes))
+        self.regress = SteerableBoxes(channels) if steerable else nn.Linear(channels, 5)
         nn.init.constant_(self.classify.bias, PRIOR_LOGIT)
 
     def forward(self, maps: Sequence[Tensor]) -> Dense:

@@ -19,7 +19,7 @@ class ReDiffDet(Model):
     def __init__(self, spec: ModelSpec, pretrained: bool = False) -> None:
         super().__init__(spec, [5] * spec.stages, pretrained)
         self.state_shape = (spec.points, 2)
-        self.encoder = ConditionalEncoder(spec.stage.width, len(spec.classes), spec.pool.strides[1:])
+        self.encoder = ConditionalEncoder(spec, pretrained)
 
     def survey(self, image: Tensor, size: Tensor) -> tuple[dict[str, Tensor], Dense]:
         """The features, and the encoder's guess for every cell above the finest level."""

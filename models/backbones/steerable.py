@@ -80,6 +80,38 @@ class FieldNorm(nn.BatchNorm3d):
         return norm.train(self.training)
 
 
+class InvariantLinear(nn.Linear):
+    """A linear layer on each field's mean, which no rotation changes."""
+
+    def __init__(self, channels: int, outputs: int) -> None:
+        super().__init__(channels // ROTATIONS, outputs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.unflatten(-1, (-1, ROTATIONS)).mean(-1))
+
+
+class SteerableBoxes(nn.Module):
+    """The outputs of `coders.from_cells`: an offset that turns with the image, a size that does not, and an
+    elongation that turns twice as fast. They are a field's Fourier coefficients 1, 0 and 2."""
+
+    waves: Tensor  # (outputs, weights, rotations)
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(5, channels // ROTATIONS) / math.sqrt(3 * channels))
+        angles = torch.arange(ROTATIONS) * (-2 * math.pi / ROTATIONS)  # rotations count anticlockwise
+        waves = torch.zeros(5, 5, ROTATIONS)
+        waves[2, 2] = 1
+        for at, frequency in ((0, 1), (3, 2)):
+            cos, sin = (frequency * angles).cos(), (frequency * angles).sin()
+            waves[at : at + 2, at : at + 2] = torch.stack([cos, -sin, sin, cos]).view(2, 2, -1)
+        self.register_buffer("waves", waves, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        matrix = (self.waves[:, :, None] * self.weight[..., None]).sum(1).flatten(1)
+        return F.linear(x, matrix.to(self.weight.dtype))
+
+
 def make_steerable(network: nn.Module, with_basis: bool) -> None:
     """Replace every convolution and batch norm, in place."""
     for name, module in list(network.named_modules()):

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from timm.layers import Mlp
 from torch import Tensor, nn
 
@@ -31,7 +30,7 @@ def _windows(height: int, width: int, shift: int, device: torch.device) -> _Wind
         return torch.where(moved < full, moved, moved - full), moved >= full, torch.where(back < 0, back + full, back)
 
     def grid(of_rows: Tensor, of_cols: Tensor) -> Tensor:
-        return (of_rows[:, None, :, None] + of_cols[None, :, None, :]).reshape(-1, _WINDOW**2)
+        return (of_rows[:, None, :, None] + of_cols[None, :, None, :]).flatten(2).flatten(0, 1)
 
     (rows, wrapped_rows, y), (cols, wrapped_cols, x) = axis(height), axis(width)
     real = grid((rows < height).long(), (cols < width).long()) == 2
@@ -56,17 +55,16 @@ class _Attention(nn.Module):
 
     def forward(self, tokens: Tensor, windows: _Windows) -> Tensor:
         """tokens (batch, h * w, width). Padding is zero after the norm, and is not masked."""
-        batch, _, width = tokens.shape
-        gathered = F.pad(tokens, (0, 0, 0, 1)).index_select(1, windows.sources.flatten())
-        q, k, v = (
-            self.qkv(gathered).reshape(batch, -1, _WINDOW**2, 3 * width // _HEAD, _HEAD).transpose(2, 3).chunk(3, 2)
-        )
+        (batch, _, width), heads = tokens.shape, self.relative_position_bias_table.shape[1]
+        gathered = torch.cat([tokens, tokens.new_zeros(batch, 1, width)], 1)[:, windows.sources]
+        projected = self.qkv(gathered).unflatten(3, (3 * heads, _HEAD)).transpose(2, 3)
+        q, k, v = (projected[:, :, i * heads : (i + 1) * heads] for i in range(3))  # (batch, windows, heads, 49, 32)
         scores = (q * _HEAD**-0.5) @ k.transpose(3, 4) + self.relative_position_bias_table[self.offsets].permute(
             2, 0, 1
         )
         if windows.mask is not None:
             scores = scores + windows.mask.to(scores.dtype)
-        mixed = (scores.softmax(-1) @ v).transpose(2, 3).reshape(batch, -1, width)
+        mixed = (scores.softmax(-1) @ v).transpose(2, 3).flatten(3).flatten(1, 2)
         return self.proj(mixed.index_select(1, windows.places))
 
 
@@ -88,7 +86,15 @@ class _Merge(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Inputs are multiples of 32 pixels, so a map's sides are even."""
-        return self.reduction(self.norm(torch.cat([x[:, i::2, j::2] for j in range(2) for i in range(2)], -1)))
+        return self.reduction(self.norm(self._blocks(x)))
+
+    @staticmethod
+    def _blocks(x: Tensor) -> Tensor:
+        """Each 2 x 2 cell's channels, down each column in turn."""
+        rows, cols = (2 * torch.arange(side // 2, device=x.device) for side in x.shape[1:3])
+        return torch.cat(
+            [x.index_select(1, rows + i).index_select(2, cols + j) for j in range(2) for i in range(2)], -1
+        )
 
 
 class _Group(nn.Module):
@@ -97,9 +103,10 @@ class _Group(nn.Module):
         self.downsample = nn.Identity() if first else _Merge(width)
         self.blocks = nn.ModuleList(_Block(width) for _ in range(depth))
 
-    def forward(self, x: Tensor, height: int, width: int) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         """Channels-last maps in and out."""
-        tokens = self.downsample(x).reshape(x.shape[0], height * width, -1)
+        x = self.downsample(x)
+        tokens, (_, height, width, _) = x.flatten(1, 2), x.shape
         windows = [_windows(height, width, shift, x.device) for shift in (0, _SHIFT)]
         for index, block in enumerate(self.blocks):
             tokens = block(tokens, windows[index % 2])
@@ -128,7 +135,7 @@ class Swin(nn.Module):
     def forward(self, pixels: Tensor) -> list[Tensor]:
         x = self.patch_embed["norm"](self.patch_embed["proj"](pixels).permute(0, 2, 3, 1))
         maps = []
-        for level, (group, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
-            x = group(x, pixels.shape[2] // (4 << level), pixels.shape[3] // (4 << level))
+        for group, norm in zip(self.layers, self.norms, strict=True):
+            x = group(x)
             maps.append(norm(x).permute(0, 3, 1, 2))
         return maps

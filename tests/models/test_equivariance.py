@@ -1,19 +1,22 @@
 """The paper's claims about rotation."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from diffdet.geometry import paired_iou
 from diffdet.geometry.diffusion import ddim_coefficients
 from diffdet.models import kernels
 from diffdet.models.backbones.steerable import SteerableConv
 from diffdet.models.base import Refined
+from diffdet.models.encoder import ConditionalEncoder, best_boxes
 from diffdet.models.pooling import roi_align
 from diffdet.models.spec import PoolSpec
 from hypothesis import given
 from hypothesis import strategies as st
-from support import random_boxes, tiny_model
+from support import TINY, random_boxes, tiny_model
 
 MODEL = tiny_model(renewal=0.0)
 
@@ -76,3 +79,14 @@ def test_the_riroialign_kernel_equals_the_operator(library, dtype, tolerance):
     torch.testing.assert_close(
         kernels.roi_align(maps, boxes, spec), roi_align(maps, boxes, spec), atol=tolerance, rtol=0
     )
+
+
+@torch.no_grad()
+def test_a_reresnets_conditional_boxes_turn_with_its_features():
+    torch.manual_seed(0)
+    encoder = ConditionalEncoder(replace(TINY, backbone="reresnet50", pool=PoolSpec(strides=(4, 8))), pretrained=True)
+    features = torch.randn(1, 32, 6, 6)
+    turned = features.rot90(-1, (2, 3)).unflatten(1, (-1, 8)).roll(-2, 2).flatten(1, 2)
+    centre = torch.tensor([24.0, 24, 0, 0, 0])
+    before, after = (best_boxes(encoder([x]), torch.tensor([[48.0, 48]]), 10) - centre for x in (features, turned))
+    assert paired_iou(turn_boxes(before, math.pi / 2), after).min() > 0.999
