@@ -13,7 +13,7 @@ from ..errors import DiffdetError
 from ..geometry.diffusion import TIMESTEPS
 from ..models.base import Model
 from ..models.checkpoint import Checkpoint, read_model
-from ..models.inference import fold_norms, round_weights
+from ..models.inference import round_weights, simplify
 from ..models.spec import DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O
 
 _CLIPPING = {DIFFUSIONDET: "corners", DIFFUSIONDET_MMDET: "corners", DIFFUSIONDET_O: "fields"}
@@ -47,8 +47,7 @@ def export_model(model: Model, out: Path, half_weights: bool = False, with_graph
     if with_graphs:
         from .graphs import export_graphs
 
-        fold_norms(model)
-        graphs = export_graphs(model.requires_grad_(False), half_weights)
+        graphs = export_graphs(simplify(model), half_weights)
         probe.check(OnnxRuntimeBackend(*graphs), files[PROBE], "fp32", "the exported model")
         files |= zip(GRAPHS.values(), graphs, strict=True)
     return Bundle.write(out, manifest, files)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .pooling import Pooling
@@ -43,7 +42,7 @@ class Model(nn.Module):
         self.spec = spec
         self.levels = [f"p{stride.bit_length() - 1}" for stride in spec.pool.strides]
         self.pyramid = Pyramid(spec, pretrained)
-        self.time = TimeEmbedding(spec.stage.width) if self.diffusion else None
+        self.time: nn.Module | None = TimeEmbedding(spec.stage.width) if self.diffusion else None
         self.stages = nn.ModuleList(
             Stage(spec.stage, spec.pool.bins, len(spec.classes), count, angles, self.diffusion) for count in deltas
         )
@@ -79,7 +78,7 @@ class Model(nn.Module):
 
     def decode(self, features: Features, boxes: Tensor, time: Tensor) -> Iterator[Refined]:
         """Refine boxes (batch, n, 5) at timesteps (batch,) or (1,), stage by stage."""
-        embedding, queries = F.silu(self.time(time)) if self.time else None, None
+        embedding, queries = self.time(time) if self.time else None, None
         for index, stage in enumerate(self.stages):
             assert isinstance(stage, Stage)
             boxes = boxes.detach()

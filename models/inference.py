@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from ..errors import DiffdetError
+from ..geometry.diffusion import TIMESTEPS
 from .backbones import RERESNET
 from .backbones.steerable import make_plain
 from .base import Model
@@ -64,10 +65,37 @@ def round_weights(model: Model) -> None:
             parameter.copy_(parameter.half())
 
 
+class _Timestep(nn.Module):
+    def forward(self, time: Tensor) -> Tensor:
+        return time.long()
+
+
+class _Table(nn.Module):
+    """A stage's modulation at every timestep."""
+
+    def __init__(self, rows: tuple[Tensor, Tensor]) -> None:
+        super().__init__()
+        self.rows = nn.Parameter(torch.stack(rows, 1), requires_grad=False)
+
+    def forward(self, timestep: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.rows.index_select(0, timestep)
+        return rows[:, 0], rows[:, 1]
+
+
+@torch.no_grad()
+def simplify(model: Model) -> Model:
+    """Do, in place, all that does not depend on the image: fold the norms, and tabulate the time layers."""
+    fold_norms(model)
+    if model.time:
+        embeddings, model.time = model.time(torch.arange(float(TIMESTEPS))), _Timestep()
+        for stage in model.stages:
+            stage.modulation = _Table(stage.get_submodule("modulation")(embeddings))
+    return model.requires_grad_(False)
+
+
 def prepare(model: Model, device: str, precision: str) -> Model:
     """Make `model` ready for inference, in place. Geometry stays in float32 at any `precision`."""
-    fold_norms(model)
-    model.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    simplify(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             continue  # runs on FP16 inputs with FP32 statistics

@@ -30,6 +30,19 @@ class TimeEmbedding(nn.Module):
         return self.mix(F.gelu(self.expand(waves)))
 
 
+class Modulation(nn.Linear):
+    """A gain and a shift, each (batch, width), from the time embedding. They start at 1 and 0."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(4 * width, 2 * width)
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        scale, shift = super().forward(F.silu(input)).chunk(2, -1)
+        return 1 + scale, shift
+
+
 class Norm(nn.LayerNorm):
     """Layer normalisation, with the sum before it and the ReLU after it, so that one kernel can do all three."""
 
@@ -115,10 +128,7 @@ class Stage(nn.Module):
         self.interaction = Interaction(width, spec.dynamic, bins)
         self.feedforward = FeedForward(width, spec.feedforward)
         self.norms = nn.ModuleList(Norm(width) for _ in range(3))
-        self.modulation = nn.Linear(4 * width, 2 * width) if timed else None
-        if self.modulation:
-            nn.init.zeros_(self.modulation.weight)
-            nn.init.zeros_(self.modulation.bias)
+        self.modulation: nn.Module | None = Modulation(width) if timed else None
         # Attention and the feed-forward block start silent, so that the RoI is heard from the first step.
         for layer in (self.attention.out, self.feedforward.narrow):
             for parameter in layer.parameters():
@@ -139,5 +149,5 @@ class Stage(nn.Module):
         f = self.norms[2](self.feedforward(f), f)
         if self.modulation is None or time is None:
             return f, f
-        scale, shift = self.modulation(time)[:, None].chunk(2, -1)
-        return f, shift.addcmul(f, 1 + scale)
+        gain, shift = self.modulation(time)
+        return f, shift[:, None].addcmul(f, gain[:, None])

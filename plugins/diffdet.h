@@ -105,8 +105,11 @@ DIFFDET_API int diffdet_has_interaction(int channels, int dynamic, int bins);
 DIFFDET_API const char* diffdet_interaction(const DiffdetInteraction* args, void* stream);
 DIFFDET_API const char* diffdet_norm(const DiffdetNorm* args, void* stream);
 DIFFDET_API const char* diffdet_merge(const DiffdetMerge* args, void* stream);
+DIFFDET_API const char* diffdet_merge_host(const DiffdetMerge* args);
 DIFFDET_API const char* diffdet_max_pool(const DiffdetMaxPool* args, void* stream);
+DIFFDET_API const char* diffdet_max_pool_host(const DiffdetMaxPool* args);
 DIFFDET_API const char* diffdet_stem_input(const DiffdetStemInput* args, void* stream);
+DIFFDET_API const char* diffdet_stem_input_host(const DiffdetStemInput* args);
 
 // The major version of the TensorRT headers used, or 0 if the library has no TensorRT plugins.
 DIFFDET_API int diffdet_tensorrt_major(void);

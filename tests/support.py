@@ -69,3 +69,15 @@ def assert_refused(result, *words):
     code, out, err = result
     assert (code, out, len(err.splitlines())) == (2, "", 1), result
     assert all(str(word) in err for word in words), err
+
+
+def shaken(module):
+    """With no parameter left at 0 or 1, and all of them exact in FP16."""
+    for parameter in module.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.2 * parameter.detach().clone().normal_()
+    return module.half().float()
+
+
+def relative_error(got, wanted):
+    return float((got.float().cpu() - wanted).norm() / wanted.norm())

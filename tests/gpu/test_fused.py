@@ -13,7 +13,7 @@ from diffdet.models.pooling import Pooling
 from diffdet.models.spec import PoolSpec
 from diffdet.models.stage import Interaction, Norm
 from diffdet.plugins import native
-from support import random_boxes, tiny_model
+from support import random_boxes, relative_error, shaken, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("library")]
 
@@ -25,20 +25,8 @@ def seeded():
         yield
 
 
-def shaken(module):
-    """With no parameter left at 0 or 1, and all of them exact in FP16."""
-    for parameter in module.parameters():
-        if parameter.ndim == 1:
-            parameter += 0.2 * torch.randn_like(parameter)
-    return module.half().float()
-
-
 def on_gpu(*things):
     return [copy.deepcopy(thing).half().cuda() for thing in things]
-
-
-def relative_error(got, wanted):
-    return float((got.float().cpu() - wanted).norm() / wanted.norm())
 
 
 @pytest.mark.parametrize(("width", "dynamic", "bins"), [(256, 64, 7), (96, 16, 5), (256, 64, 2)])

@@ -90,7 +90,6 @@ def test_each_stage_fed_the_recorded_boxes(case):
         if model.diffusion:
             time = model.time(torch.tensor([float(recording["timesteps"][step])]))
             np.testing.assert_allclose(time[0], own["time_emb"], atol=3e-4)
-            time = torch.nn.functional.silu(time)
         for i, stage in enumerate(model.stages):
             wanted = as_boxes(own[f"stage{i}_boxes"])
             assert (box_levels(boxes[0], model.pool_spec(i)).numpy() == own[f"stage{i}_levels"]).all()
