@@ -1,5 +1,6 @@
 """The PyTorch modules: eager on a CPU, and captured with the native kernels on a GPU."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -58,7 +59,7 @@ class TorchDevice:
     def __init__(self) -> None:
         self.queue = torch.cuda.Stream()
         self.stream: int = self.queue.cuda_stream
-        self._pool = torch.cuda.MemPool()  # captures never overlap, so they share their intermediates
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         return torch.empty(shape, dtype=_dtype(dtype), device=self.queue.device)
@@ -79,12 +80,14 @@ class TorchDevice:
         target.copy_(source)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        # Replays never overlap, so graphs share their intermediates. A pool lasts only while a graph holds it.
+        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
         try:
             work()
         finally:
             graph.capture_end()
+        self._graphs.add(graph)
         return graph.replay
 
     def mark(self) -> Callable[[], None]:
