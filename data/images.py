@@ -1,6 +1,7 @@
 """Finding, reading and resizing images."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 150_000_000
 
 _FORMATS = ("BMP", "JPEG", "PNG", "TIFF", "WEBP")
+_WARNING_FILTERS = threading.Lock()  # they belong to the process
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -41,7 +43,7 @@ def expand_sources(sources: Sequence[Path]) -> list[Path]:
 def open_image(path: Path) -> Iterator[Image.Image]:
     """Open an image and check its header. Failures while decoding it are reported too."""
     try:
-        with warnings.catch_warnings():
+        with _WARNING_FILTERS, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS rules
             image = Image.open(path, formats=_FORMATS)
         with image:

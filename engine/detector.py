@@ -133,9 +133,8 @@ class Detector:
     def stream(self, sources: Iterable[Source], batch: int | None = None, **options: Any) -> Iterator[Result]:
         """Yield each image with its detections, in order, in constant memory.
 
-        An unreadable source yields an empty image and its error, and the rest go on. Sources are
-        read a few ahead, so an array must not be reused until its result has come. `batch` images
-        of one size run together; by default, as many as the back end was built for.
+        An unreadable source yields an empty image and its error, and the rest go on.
+        `batch` images of one size run together; by default, as many as the back end was built for.
         """
         settings = self.settings(**options)
         with self._turn() as backend:

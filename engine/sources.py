@@ -26,7 +26,7 @@ def load(source: Source) -> np.ndarray:
 
 
 def read_ahead(sources: Iterable[Source]) -> Iterator[np.ndarray | DiffdetError]:
-    """Decode a few files in threads while the model runs."""
+    """Decode a few files in threads while the model runs. Arrays are copied, as a camera may refill its buffer."""
 
     def result(item: Future[np.ndarray]) -> np.ndarray | DiffdetError:
         try:
@@ -37,7 +37,7 @@ def read_ahead(sources: Iterable[Source]) -> Iterator[np.ndarray | DiffdetError]
     with ThreadPoolExecutor(_READERS) as pool:
         waiting: deque[Future[np.ndarray]] = deque()
         for source in sources:
-            waiting.append(pool.submit(load, source))
+            waiting.append(pool.submit(load, source.copy() if isinstance(source, np.ndarray) else source))
             if len(waiting) > _READERS:
                 yield result(waiting.popleft())
         while waiting:

@@ -15,10 +15,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 SITE = ROOT / "build" / "gpu-check" / "site"
 OUT = Path(os.environ.get("OUT", SITE.parent))
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu"]
 BENCH = [sys.executable, "-m", "diffdet", "bench", "--seconds", "1"]
 INSTALL = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
-KERNEL_TESTS = ["tests/gpu/test_kernels.py", "tests/gpu/test_fused.py", "-k", "not pyramid"]
+KERNEL_TESTS = ["tests/plugins/test_kernels.py", "tests/gpu/test_fused.py", "-k", "not pyramid"]
 SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=diffdet"]
 HAS_TENSORRT = find_spec("pycuda") and (find_spec("tensorrt") or find_spec("tensorrt_rtx"))
 
@@ -26,7 +26,7 @@ HAS_TENSORRT = find_spec("pycuda") and (find_spec("tensorrt") or find_spec("tens
 GROUPS = [
     {"build": [*INSTALL, "--target", SITE, ROOT]},
     {
-        "kernels": [*PYTEST, "tests/gpu/test_kernels.py", "tests/gpu/test_fused.py"],
+        "kernels": [*PYTEST, "tests/plugins/test_kernels.py", "tests/gpu/test_fused.py"],
         "torch": [*PYTEST, "-s", "tests/gpu/test_backends.py", "-k", "not tensorrt"],
         "tensorrt": HAS_TENSORRT and [*PYTEST, "-s", "tests/gpu/test_backends.py", "-k", "tensorrt"],
         "memcheck": [*SANITIZER, "--tool=memcheck", *PYTEST, *KERNEL_TESTS],

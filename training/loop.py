@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import cv2
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -74,7 +75,7 @@ def _fingerprint(samples: Sequence[Sample]) -> str:
 def _resume(path: Path, spec: ModelSpec, settings: dict[str, object]) -> Checkpoint:
     saved = Checkpoint.read(path)
     before, now = {**asdict(saved.model.spec), **saved.progress}, {**asdict(spec), **settings}
-    if changed := [key for key in now if before.get(key) != now[key]]:
+    if changed := [key for key in now if json.dumps(before.get(key)) != json.dumps(now[key])]:
         raise DiffdetError(f"{path} was trained with other {', '.join(changed)}; repeat its command or use a new --out")
     return saved
 
@@ -100,9 +101,7 @@ def train(
         raise DiffdetError("the ReDiffDet baseline can be exported but not trained; use --preset paper")
     batches = Batches(samples, spec, recipe)
     length, latest = recipe.length(batches.epoch), out / CHECKPOINT_FILE
-    settings = json.loads(
-        json.dumps({**asdict(recipe), "init": init is not None, "data": _fingerprint(samples)})
-    )  # as a checkpoint holds them
+    settings = {**asdict(recipe), "init": init is not None, "data": _fingerprint(samples)}
     if resume:
         start = _resume(latest, spec, settings)
     elif latest.exists() or (out / WEIGHTS_FILE).exists():
@@ -139,7 +138,7 @@ def train(
     for iteration, batch in enumerate(bar, remaining.start):
         if isinstance(batch, DiffdetError):
             raise batch
-        torch.manual_seed((recipe.seed << 32) + iteration)
+        torch.manual_seed(np.random.default_rng([recipe.seed, 2, iteration]).integers(2**32))
         for group in optimizer.param_groups:
             group["lr"] = recipe.rate_at(iteration, length)
         losses = objective(model, Batch(*(t.to(device, non_blocking=True) for t in batch)), recipe)

@@ -104,6 +104,13 @@ def test_paths_arrays_grey_and_lists_agree(detector, tmp_path):
     assert detector([]) == []
 
 
+def test_a_stream_that_refills_one_buffer(detector):
+    scenes, buffer = [radar_scene(128, 128, seed)[0] for seed in range(3)], np.empty((128, 128, 3), np.uint8)
+    camera = (np.copyto(buffer, scene) or buffer for scene in scenes)
+    for scene, (_, found) in zip(scenes, detector.stream(camera), strict=True):
+        assert_same(found, detector(scene))
+
+
 def test_boxes_are_in_pixels_of_the_original_image(detector):
     scene, ships = radar_scene(128, 1024)
     found = detector(scene.repeat(2, 0).repeat(2, 1))

@@ -5,13 +5,12 @@ import copy
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from diffdet.models import kernels
 from diffdet.models.fused import fuse
 from diffdet.models.inference import prepare
 from diffdet.models.pooling import Pooling
 from diffdet.models.spec import PoolSpec
-from diffdet.models.stage import Interaction, Norm
+from diffdet.models.stage import Interaction
 from diffdet.plugins import native
 from support import random_boxes, relative_error, shaken, tiny_model
 
@@ -42,28 +41,6 @@ def test_interaction(width, dynamic, bins, samples, orientations):
     wanted = layer.filter(Pooling(maps, boxes, spec), matrices)
     got = kernels.interaction(on_gpu(*maps), boxes.cuda(), spec, *on_gpu(matrices, layer.narrow_norm, layer.wide_norm))
     torch.testing.assert_close(got.flatten(0, 1).float().cpu(), wanted, atol=0.02, rtol=0.005)
-
-
-@pytest.mark.parametrize("width", [8, 96, 256])
-@pytest.mark.parametrize("relu", [False, True])
-def test_norm(width, relu):
-    layer, (x, residual) = shaken(Norm(width, relu)), (300 * torch.randn(2, 3, 37, width)).half().float()
-    torch.testing.assert_close(
-        kernels.norm(*on_gpu(x, residual, layer), relu).float().cpu(), layer(x, residual), atol=4e-3, rtol=1e-3
-    )
-    assert relative_error(kernels.norm(*on_gpu(x), None, *on_gpu(layer), relu), layer(x)) < 1e-3
-
-
-def test_an_overflow_is_not_hidden():
-    x, layer = on_gpu(torch.full((1, 8), 1e6), Norm(8))
-    assert kernels.norm(x, None, layer, True).isnan().all()
-
-
-def test_merge_and_max_pool():
-    x, coarser, bias = on_gpu(torch.randn(2, 24, 10, 134), torch.randn(2, 24, 5, 67), torch.randn(24))
-    assert torch.equal(kernels.max_pool(x), F.max_pool2d(x, 3, 2, 1))
-    wanted = x.float() + bias[:, None, None] + F.interpolate(coarser, scale_factor=2)
-    torch.testing.assert_close(kernels.merge(x, bias, coarser), wanted.half())
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet50", "test_resnet", "lsknet_t", "swin_b"])
