@@ -20,8 +20,7 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
-add_library(diffdet_plugins SHARED plugins/interaction.cu plugins/layers.cu plugins/nms.cu plugins/resize.cu
-            plugins/roi_align.cu plugins/version.cpp)
+add_library(diffdet_plugins SHARED plugins/layers.cu plugins/nms.cu plugins/resize.cu plugins/roi_align.cu plugins/version.cpp)
 target_include_directories(diffdet_plugins PUBLIC plugins)
 target_compile_options(diffdet_plugins PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra> $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
 

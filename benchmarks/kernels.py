@@ -9,15 +9,13 @@ from torch import Tensor
 
 from ..engine.torch_backend import TorchDevice
 from ..models import kernels
-from ..models.fused import KernelPooling
 from ..models.pooling import flatten_boxes, taps
 from ..models.spec import PoolSpec
-from ..models.stage import Interaction
 from ..plugins import native
 from .peers import torchvision_pooling
 from .timing import Timing, measure
 
-_SIDE, _BOXES, _WIDTH, _DYNAMIC, _CLASSES = 1024, 900, 256, 64, 15
+_SIDE, _BOXES, _WIDTH, _CLASSES = 1024, 900, 256, 15
 _SETS = 8  # different inputs in turn, so that a launch does not find them all in the L2 cache
 
 
@@ -61,19 +59,6 @@ def time_kernels(seconds: float) -> dict[str, Timing]:
             ),
             "  memory floor of RoIAlign": floor(touched + pooled),
         }
-
-        layer = Interaction(_WIDTH, _DYNAMIC, spec.bins).half()
-        matrices, norms = torch.randn(_SETS, _BOXES, 2 * _WIDTH * _DYNAMIC).half(), (layer.narrow_norm, layer.wide_norm)
-        if native.Interaction.available(_WIDTH, _DYNAMIC, spec.bins):
-            results |= {
-                "RoIAlign with both products, fused": timed(
-                    lambda i: kernels.interaction(maps[i], boxes[i], spec, matrices[i], *norms)
-                ),
-                "  our RoIAlign, then PyTorch": timed(
-                    lambda i: layer.filter(KernelPooling(maps[i], boxes[i], spec), matrices[i])
-                ),
-                "  memory floor of the fused kernel": floor(touched + pooled + _bytes(matrices[0])),
-            }
 
         scores, rows = torch.rand(_BOXES, _CLASSES), torch.empty(_BOXES, 7)
         nms = native.Nms(boxes.data_ptr(), scores.data_ptr(), rows.data_ptr(), None, 1, 1, _BOXES, _CLASSES, 0.6)

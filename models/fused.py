@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
-from ..plugins import native
 from . import kernels
 from .base import Model
 from .pooling import Pooling
 from .pyramid import Pyramid
-from .stage import FeedForward, Interaction, Norm
+from .stage import FeedForward, Norm
 
 
 class KernelPooling(Pooling):
@@ -24,12 +23,6 @@ class KernelPooling(Pooling):
 class _Norm(Norm):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         return kernels.norm(input, residual, self, self.relu)
-
-
-class _Interaction(Interaction):
-    def filter(self, pooling: Pooling, matrices: Tensor) -> Tensor:
-        norms = self.narrow_norm, self.wide_norm
-        return kernels.interaction(pooling.maps, pooling.boxes, pooling.spec, matrices, *norms).flatten(0, 1)
 
 
 class _FeedForward(FeedForward):
@@ -117,8 +110,6 @@ def fuse(model: Model) -> Model:
     swaps: dict[type, type] = {Pyramid: _Pyramid, FeedForward: _FeedForward}
     if max(stage.width, stage.dynamic) <= 256 and stage.dynamic % 8 == 0:
         swaps[Norm] = _Norm
-    if native.Interaction.available(stage.width, stage.dynamic, model.spec.pool.bins):
-        swaps[Interaction] = _Interaction
     for module in model.modules():
         module.__class__ = swaps.get(type(module), type(module))  # the same weights, with another forward
     return model

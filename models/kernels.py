@@ -39,17 +39,6 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
     return output
 
 
-def interaction(
-    maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec, matrices: Tensor, narrow: nn.LayerNorm, wide: nn.LayerNorm
-) -> Tensor:
-    """`roi_align` and `stage.Interaction.filter` in one kernel."""
-    maps, boxes, matrices = [m.contiguous() for m in maps], boxes.float().contiguous(), matrices.contiguous()
-    pooling, output = _pooling(maps, boxes, spec)
-    tensors = matrices, narrow.weight, narrow.bias, wide.weight, wide.bias
-    _run(native.Interaction(pooling, *map(_address, tensors), len(narrow.weight)), boxes)
-    return output
-
-
 def norm(x: Tensor, residual: Tensor | None, layer: nn.LayerNorm, relu: bool) -> Tensor:
     """LayerNorm(x + residual), and perhaps ReLU."""
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()

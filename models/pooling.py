@@ -146,7 +146,7 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
 
 @dataclass
 class Pooling:
-    """One stage's pooling, not yet done: a fused kernel never needs its result in memory."""
+    """One stage's pooling, done when it is first read. A subclass does it another way."""
 
     maps: Sequence[Tensor]
     boxes: Tensor

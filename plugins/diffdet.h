@@ -53,13 +53,6 @@ struct DiffdetResize {
 
 // The rest take FP16 at 16-byte addresses, and maps shaped (batch, height, width, channels).
 
-struct DiffdetInteraction {
-  DiffdetRoiAlign pool;  // its output receives the filtered RoIs
-  const void* matrices;  // for each box, (channels, dynamic) and then (dynamic, channels)
-  const void *narrow_scale, *narrow_shift, *wide_scale, *wide_shift;  // of the two layer norms
-  int dynamic;
-};
-
 // LayerNorm(input + residual) over rows of `width`, and perhaps ReLU. `residual` may be NULL.
 struct DiffdetNorm {
   const void *input, *residual, *scale, *shift;
@@ -100,9 +93,6 @@ DIFFDET_API void diffdet_iou_host(const float* a, const float* b, float* iou, in
 DIFFDET_API const char* diffdet_resize(const DiffdetResize* args, void* stream);
 DIFFDET_API const char* diffdet_resize_host(const DiffdetResize* args);
 
-// Whether diffdet_interaction runs at these sizes on the current GPU.
-DIFFDET_API int diffdet_has_interaction(int channels, int dynamic, int bins);
-DIFFDET_API const char* diffdet_interaction(const DiffdetInteraction* args, void* stream);
 DIFFDET_API const char* diffdet_norm(const DiffdetNorm* args, void* stream);
 DIFFDET_API const char* diffdet_merge(const DiffdetMerge* args, void* stream);
 DIFFDET_API const char* diffdet_merge_host(const DiffdetMerge* args);

@@ -69,20 +69,6 @@ class RoiAlign(Kernel):
     )
 
 
-class Interaction(Kernel):
-    function = "interaction"
-    _fields_ = (
-        ("pool", RoiAlign),
-        *_of(c_void_p, "matrices narrow_scale narrow_shift wide_scale wide_shift"),
-        ("dynamic", c_int),
-    )
-
-    @staticmethod
-    def available(channels: int, dynamic: int, bins: int) -> bool:
-        """Whether it runs at these sizes on the current GPU."""
-        return bool(library().diffdet_has_interaction(channels, dynamic, bins))
-
-
 class Nms(Kernel):
     function = "nms"
     _fields_ = (

@@ -18,7 +18,7 @@ OUT = Path(os.environ.get("OUT", SITE.parent))
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu"]
 BENCH = [sys.executable, "-m", "diffdet", "bench", "--seconds", "1"]
 INSTALL = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
-KERNEL_TESTS = ["tests/plugins/test_kernels.py", "tests/gpu/test_fused.py", "-k", "not pyramid"]
+KERNEL_TESTS = ["tests/plugins/test_kernels.py"]
 SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=diffdet"]
 HAS_TENSORRT = find_spec("pycuda") and (find_spec("tensorrt") or find_spec("tensorrt_rtx"))
 
