@@ -11,7 +11,7 @@ INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=strict --ed
 
 demo: .venv/demo.stamp
 	$(BIN)/diffdet demo --out demo
-	@if $(BIN)/pip show --quiet tensorrt-rtx 2>/dev/null; then $(BIN)/diffdet build --precision fp16; fi
+	@if $(BIN)/pip show tensorrt-rtx >/dev/null 2>&1; then $(BIN)/diffdet build --precision fp16; fi
 
 test: .venv/dev.stamp
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
