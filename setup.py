@@ -37,5 +37,5 @@ setup(
     ext_modules=[Extension("diffdet.plugins.libdiffdet_plugins", [])] if native else [],
     include_package_data=False,
     cmdclass={"build_ext": CMakeBuild},
-    setup_requires=["cmake>=3.22"] if native and not shutil.which("cmake") else [],
+    setup_requires=["cmake>=3.22"] if native else [],
 )
