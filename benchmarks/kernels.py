@@ -36,7 +36,12 @@ def time_kernels(seconds: float) -> dict[str, Timing]:
 
         every_set()
         replay = device.capture(every_set) if capture else every_set
-        return measure(lambda: (replay(), device.queue.synchronize()), seconds, _SETS)
+
+        def run() -> None:
+            replay()
+            device.synchronize()
+
+        return measure(run, seconds, _SETS)
 
     with torch.cuda.stream(device.queue), torch.device("cuda"):
         source, target = torch.randn(2, 64 << 20)

@@ -45,7 +45,7 @@ def export_model(model: Model, out: Path, half_weights: bool = False, with_graph
     with torch.no_grad():
         files[PROBE] = probe.record(TorchBackend(model), manifest)  # before any rewrite, so those are checked too
     if with_graphs:
-        from .graphs import export_graphs
+        from .graphs import export_graphs  # needs the ONNX tools, which a bundle for the torch back end does not
 
         graphs = export_graphs(simplify(model), half_weights)
         probe.check(OnnxRuntimeBackend(*graphs), files[PROBE], "fp32", "the exported model")

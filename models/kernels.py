@@ -21,21 +21,15 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
-def _pooling(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> tuple[native.RoiAlign, Tensor]:
-    """The arguments, and their output. `maps` and `boxes` must be contiguous and outlive the launch."""
+def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
+    """`pooling.roi_align`, of (batch, h, w, c) maps in FP16 or FP32. On a CPU it runs the kernel's host twin."""
+    maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
     (batch, count, _), channels = boxes.shape, maps[0].shape[3]
     output = maps[0].new_empty(batch, count, spec.bins**2, channels)
     levels = (native.Level(m.data_ptr(), *m.shape[1:3], stride) for m, stride in zip(maps, spec.strides, strict=True))
     half = {torch.float16: True, torch.float32: False}[output.dtype]
     settings = len(maps), batch, count, channels, spec.bins, spec.samples, half, spec.orientations, spec.finest
-    return native.RoiAlign(native.Levels(*levels), boxes.data_ptr(), output.data_ptr(), *settings), output
-
-
-def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
-    """`pooling.roi_align`, of (batch, h, w, c) maps in FP16 or FP32. On a CPU it runs the kernel's host twin."""
-    maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
-    kernel, output = _pooling(maps, boxes, spec)
-    _run(kernel, boxes)
+    _run(native.RoiAlign(native.Levels(*levels), boxes.data_ptr(), output.data_ptr(), *settings), boxes)
     return output
 
 
