@@ -3,10 +3,11 @@ import pytest
 from diffdet import Detector, DiffdetError
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.bundle import BUILTIN, GRAPHS, Bundle
+from diffdet.errors import installed
 from diffdet.export import bundling, graphs
 from diffdet.export.operators import unsupported
 from diffdet.models.checkpoint import Checkpoint
-from support import assert_refused, assert_same, tiny_model
+from support import assert_refused, assert_same, needs, tiny_model, write_dataset
 
 
 def test_export_then_move_then_detect_at_other_shapes(cli, tmp_path):
@@ -42,3 +43,12 @@ def test_operators_and_opset_suit_tensorrt_10_3(name):
     assert not unsupported(model) and max(opset.version for opset in model.opset_import) <= 20
     model.graph.node[0].op_type = "NonZero"
     assert unsupported(model) == ["NonZero"]
+
+
+@pytest.mark.slow
+def test_the_papers_full_model_trains_exports_and_compiles(cli, tmp_path):
+    needs(installed("tensorrt_rtx"), "TensorRT-RTX")
+    options = ["--preset", "paper", "--size", 128, "--iterations", 1, "--batch", 2]
+    assert cli("train", write_dataset(tmp_path / "data"), "--out", tmp_path / "run", *options)[0] == 0
+    assert cli("export", tmp_path / "run", "--out", tmp_path / "bundle")[0] == 0
+    assert cli("build", tmp_path / "bundle", "--precision", "fp16")[0] == 0
