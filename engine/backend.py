@@ -34,20 +34,23 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Release device resources now."""
 
-    def steps(self, job: Job) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """After each step, the boxes and scores (batch, pooled steps, n, ...) that would reach NMS."""
+    def steps(self, job: Job) -> Iterator[Callable[[], list[np.ndarray]]]:
+        """After each step, what gives each image's rows so far. It runs on the host, and only if it is called."""
+
+        def pool(boxes: list[np.ndarray], scores: list[np.ndarray]) -> list[np.ndarray]:
+            return suppress_each(np.stack(boxes, 1), np.stack(scores, 1), job.settings)
+
         graphs = self.graphs(job.shape)
         boxes, scores = [], []
         for step in sample(graphs, *map(graphs.put, job.inputs())):
             boxes.append(graphs.get(step.boxes))
             scores.append(graphs.get(step.scores))
             pooled = slice(-job.settings.pooled_steps, None)
-            yield np.stack(boxes[pooled], 1), np.stack(scores[pooled], 1)
+            yield functools.partial(pool, boxes[pooled], scores[pooled])
 
     def start(self, job: Job) -> Callable[[], list[np.ndarray]]:
         """Begin a job. What it returns, called once, waits for each image's rows after NMS; see `postprocess`."""
-        (last,) = deque(self.steps(job), maxlen=1)
-        return lambda: suppress_each(*last, job.settings)
+        return deque(self.steps(job), maxlen=1).pop()
 
     def repeatable(self, work: Callable[[], T]) -> tuple[T, Callable[[], object]]:
         """The result of `work` on the graphs, and what does that work again and waits for it."""
@@ -63,5 +66,4 @@ class Backend(ABC):
             inputs = {**features, "size": size}, state, noise[i + 1], coefficients[i], i == count - 1
             step, stages[f"step {i + 1}"] = self.repeatable(functools.partial(graphs.head, *inputs))
             state = step.next_state
-        (last,) = deque(self.steps(job), maxlen=1)
-        return {**stages, "NMS": lambda: suppress_each(*last, job.settings)}
+        return {**stages, "NMS": Backend.start(self, job)}

@@ -14,7 +14,7 @@ from ..data.results import Detections
 from ..errors import DiffdetError
 from .backend import Backend
 from .bundle import Bundle
-from .postprocess import suppress, to_detections
+from .postprocess import to_detections
 from .sampling import MAX_BATCH, Job, Settings
 from .selection import best_backend, open_backend
 from .sources import Source, batches, load, read_ahead
@@ -160,8 +160,8 @@ class Detector:
         try:
             for _ in range(settings.steps):
                 with self._turn():
-                    boxes, scores = next(results)
-                yield to_detections(suppress(boxes[0], scores[0], settings), image, settings)
+                    rows = next(results)
+                yield to_detections(rows()[0], image, settings)
         finally:
             with self._lock, backend.active():
                 del results  # frees its device memory while the device is current

@@ -2,7 +2,7 @@
 
 A strongly typed TensorRT engine computes each node in the type of its inputs, so the graph decides.
 The network is every layer with weights, pooling, and whatever lies on a path between those. The
-image before its normalisation, the time embedding's phases, box decoding and the DDIM update lie on
+image before its normalisation, the time tables, box decoding and the DDIM update lie on
 no such path. Normalisations do, but stay in FP32, since their sums of squares overflow first.
 """
 
