@@ -2,12 +2,19 @@
 
 import numpy as np
 
+from .arrays import Array, namespace
+
 TIMESTEPS = 1000
+
+
+def signal_level(time: Array, timesteps: int = TIMESTEPS) -> Array:
+    """The cosine curve at a timestep: its cumulative alpha, to within 0.0002."""
+    return namespace(time).cos(((time + 1) / timesteps + 0.008) / 1.008 * np.pi / 2) ** 2
 
 
 def signal_levels(timesteps: int = TIMESTEPS) -> np.ndarray:
     """The cumulative alpha of every timestep, in float64."""
-    curve = np.cos((np.arange(timesteps + 1) / timesteps + 0.008) / 1.008 * np.pi / 2) ** 2
+    curve = signal_level(np.arange(-1, timesteps), timesteps)
     return np.cumprod(1 - np.minimum(1 - curve[1:] / curve[:-1], 0.999))
 
 

@@ -51,6 +51,10 @@ class Model(nn.Module):
         """The boxes (batch, n, 5) that a state stands for."""
         raise NotImplementedError
 
+    def rescaled(self, state: Tensor, time: Tensor) -> Tensor:
+        """A state at timesteps (batch,) or (1,), on the scale that `to_boxes` and `to_state` read."""
+        return state
+
     def to_state(self, boxes: Tensor, state: Tensor, features: Features) -> Tensor:
         """The clean state of `boxes`, which were predicted from `state`."""
         raise NotImplementedError
@@ -93,12 +97,13 @@ class Model(nn.Module):
 
         After the `final` step nothing reads the state, so it is not worked out.
         """
-        *_, last = self.decode(features, self.to_boxes(state, features), coefficients[:1])
+        seen = self.rescaled(state, coefficients[:1])
+        *_, last = self.decode(features, self.to_boxes(seen, features), coefficients[:1])
         boxes, scores = self.final_boxes(last), last.logits.sigmoid()
         if final or not self.diffusion:
             return boxes, scores, noise
         _, of_clean, of_state, sigma = coefficients.chunk(4)
-        following = of_clean * self.to_state(last.boxes, state, features) + of_state * state + sigma * noise
+        following = of_clean * self.to_state(last.boxes, seen, features) + of_state * state + sigma * noise
         # A box is either carried on or renewed, so one draw serves for both.
         kept = scores.amax(-1)[(..., *[None] * len(self.state_shape))] > self.spec.renewal
         return boxes, scores, torch.where(kept, following, noise)

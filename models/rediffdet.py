@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..geometry import gaussian
+from ..geometry.diffusion import signal_level
 from . import coders
 from .base import Features, Model
 from .encoder import ConditionalEncoder, Dense, best_boxes
@@ -37,6 +38,14 @@ class ReDiffDet(Model):
 
     def _points(self, state: Tensor, conditions: Tensor) -> Tensor:
         return gaussian.colour(_limit(state / self.spec.signal_scale) * _FRAME_UNIT, conditions)
+
+    def rescaled(self, state: Tensor, time: Tensor) -> Tensor:
+        """Give the points a clean state's spread at every timestep, so noise has the condition's size at any scale."""
+        spread = self.spec.signal_scale / _FRAME_UNIT
+        if spread == 1:
+            return state
+        signal = signal_level(time)[:, None, None, None]
+        return state * (spread / (1 + signal * (spread**2 - 1)).sqrt())
 
     def to_boxes(self, state: Tensor, features: Features) -> Tensor:
         return gaussian.fit(self._points(state, self.conditions(features, state.shape[1])))

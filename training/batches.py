@@ -43,8 +43,8 @@ def hulls(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
 class Batches(Dataset[Batch | DiffdetError]):
     """The batch of each iteration. It depends on the seed and the iteration alone, so runs resume exactly."""
 
-    def __init__(self, samples: Sequence[Sample], spec: ModelSpec, recipe: Recipe) -> None:
-        self.samples, self.spec, self.recipe = samples, spec, recipe
+    def __init__(self, samples: Sequence[Sample], spec: ModelSpec, recipe: Recipe, share: slice = slice(None)) -> None:
+        self.samples, self.spec, self.recipe, self._share = samples, spec, recipe, share
         present = [np.unique(own[(own >= 0) & ~s.difficult]) for s in samples for own in [s.labels(spec.classes)]]
         self.class_images = np.bincount(np.concatenate(present), minlength=len(spec.classes))
         # LVIS's repeat factors: sqrt(threshold / share) of an image's rarest class, and at least 1.
@@ -63,9 +63,9 @@ class Batches(Dataset[Batch | DiffdetError]):
         return self.samples[self._order[1][position]]
 
     def __getitem__(self, iteration: int) -> Batch | DiffdetError:
-        first = iteration * self.recipe.batch
+        numbers = range(iteration * self.recipe.batch, (iteration + 1) * self.recipe.batch)[self._share]
         try:
-            images, boxes, labels = zip(*map(self.view, range(first, first + self.recipe.batch)), strict=True)
+            images, boxes, labels = zip(*map(self.view, numbers), strict=True)
         except DiffdetError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         sizes = np.array([image.shape[:2] for image in images])

@@ -24,8 +24,9 @@ from ..models.checkpoint import WEIGHTS_FILE, Checkpoint
 from ..models.diffusiondet import DiffusionDet
 from ..models.rediffdet import ReDiffDet
 from ..models.spec import BASELINE, ModelSpec
-from . import diffusiondet, rediffdet
+from . import diffusiondet, distributed, rediffdet
 from .batches import Batch, Batches
+from .optimizer import Optimizer
 from .presets import Recipe
 from .start import freeze, initial_model
 
@@ -40,29 +41,6 @@ def objective(model: Model, batch: Batch, recipe: Recipe) -> torch.Tensor:
         return rediffdet.objective(model, batch, recipe)
     assert isinstance(model, DiffusionDet)
     return diffusiondet.objective(model, batch, recipe)
-
-
-def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, recipe.rate, fused=True)
-
-
-def _moments(optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
-    return {f"{i}.{name}": t for i, state in optimizer.state_dict()["state"].items() for name, t in state.items()}
-
-
-def _restore(optimizer: torch.optim.Optimizer, moments: dict[str, torch.Tensor]) -> None:
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    for key, saved in moments.items():
-        index, name = key.split(".")
-        parameter = parameters[int(index)]
-        # The fused optimiser needs each moment laid out in memory as its parameter is.
-        blank = torch.empty_like(parameter) if saved.ndim else parameter.new_empty(())
-        optimizer.state[parameter][name] = blank.copy_(saved)
 
 
 def _fingerprint(samples: Sequence[Sample]) -> str:
@@ -99,7 +77,10 @@ def train(
     """Train into the folder `out` and return the path of the finished weights."""
     if spec.family == BASELINE:
         raise DiffdetError("the ReDiffDet baseline can be exported but not trained; use --preset paper")
-    batches = Batches(samples, spec, recipe)
+    rank, processes = distributed.place()
+    if recipe.batch % processes:
+        raise DiffdetError(f"{processes} processes cannot share a batch of {recipe.batch}; make --batch a multiple")
+    batches = Batches(samples, spec, recipe, slice(rank, None, processes))
     length, latest = recipe.length(batches.epoch), out / CHECKPOINT_FILE
     settings = {**asdict(recipe), "init": init is not None, "data": _fingerprint(samples)}
     if resume:
@@ -110,16 +91,17 @@ def train(
         torch.manual_seed(recipe.seed)
         start = Checkpoint(initial_model(spec, init), {"iteration": 0})
     model = start.model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    distributed.share_weights(model)
     if init is None and spec.backbone in WITHOUT_WEIGHTS:
         log.info("%s has no ImageNet weights here, so all of it is trained, from scratch", spec.backbone)
     elif recipe.freeze:
         freeze(model)
-    optimizer = _optimizer(model, recipe)
-    _restore(optimizer, start.trainer)
+    optimizer = Optimizer(model, recipe)
+    optimizer.restore(start.trainer)
 
     def save(iteration: int) -> float:
-        progress = {**settings, "iteration": iteration}
-        write_bytes(latest, Checkpoint(model, progress, _moments(optimizer)).to_bytes())
+        if rank == 0:
+            write_bytes(latest, Checkpoint(model, {**settings, "iteration": iteration}, optimizer.moments()).to_bytes())
         return time.monotonic()
 
     remaining = range(start.progress["iteration"], length)
@@ -134,16 +116,17 @@ def train(
     log.info("training on %s: %d images, iterations %d to %d", device, len(samples), remaining.start, length)
     saved_at = save(remaining.start)  # an unwritable folder shows now, not minutes in
     recent: list[torch.Tensor] = []
-    bar = tqdm(loader, initial=remaining.start, total=length, disable=None)
+    bar = tqdm(loader, initial=remaining.start, total=length, disable=rank > 0 or None)
     for iteration, batch in enumerate(bar, remaining.start):
         if isinstance(batch, DiffdetError):
             raise batch
-        torch.manual_seed(np.random.default_rng([recipe.seed, 2, iteration]).integers(2**32))
+        torch.manual_seed(np.random.default_rng([recipe.seed, 2 + rank, iteration]).integers(2**32))
         for group in optimizer.param_groups:
             group["lr"] = recipe.rate_at(iteration, length)
         losses = objective(model, Batch(*(t.to(device, non_blocking=True) for t in batch)), recipe)
         optimizer.zero_grad()
         losses.sum().backward()
+        distributed.average([losses.detach(), *(p.grad for p in model.parameters() if p.grad is not None)])
         if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
             raise DiffdetError(f"training diverged at iteration {iteration}; start again with a lower --rate")
         optimizer.step()
@@ -158,5 +141,6 @@ def train(
         if time.monotonic() - saved_at >= save_seconds:
             saved_at = save(iteration + 1)
     save(length)
-    write_bytes(out / WEIGHTS_FILE, Checkpoint(model, {**settings, "iteration": length}).to_bytes())
+    if rank == 0:
+        write_bytes(out / WEIGHTS_FILE, Checkpoint(model, {**settings, "iteration": length}).to_bytes())
     return out / WEIGHTS_FILE

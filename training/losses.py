@@ -21,9 +21,9 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 
 
-def diffuse(clean: Tensor) -> tuple[Tensor, Tensor]:
+def diffuse(clean: Tensor, low: int = 0, high: int = TIMESTEPS) -> tuple[Tensor, Tensor]:
     """A clean state (batch, ...) at one random timestep per image, and those timesteps."""
-    time = torch.randint(TIMESTEPS, (len(clean),))
+    time = torch.randint(low, high, (len(clean),))
     signal = torch.from_numpy(signal_levels())[time].reshape(-1, *[1] * (clean.ndim - 1)).to(clean)
     return signal.sqrt() * clean + (1 - signal).sqrt() * torch.randn_like(clean), time.to(clean)
 

@@ -26,6 +26,7 @@ class Recipe:
     batch: int = 4
     rate: float = 4e-5
     weight_decay: float = 1e-4
+    muon: bool = False  # orthogonal updates for the hidden matrices
     warmup: int = 500
     warmup_from: float = 1 / 3
     drops: tuple[float, ...] = (16 / 24, 22 / 24)  # shares of the run at which the rate falls tenfold; none is a cosine
@@ -34,6 +35,7 @@ class Recipe:
     weights: tuple[float, float, float] = (2.0, 2.0, 5.0)  # class, L1, overlap: of the losses and the matching costs
     top_k: int = 4  # ReDiffDet: the decoder's predictions that are matched to each object
     iou_targets: bool = False  # ReDiffDet: a matched prediction's target score is its IoU, not 1
+    rollout: bool = False  # ReDiffDet: diffuse the model's own guesses, as sampling does, and not the objects
     federated: int = 0  # DiffusionDet: the classes that each batch is scored on; 0 is all
     repeat_below: float = 0.0  # repeat images of classes that appear in a smaller share of the images
     crop: int | None = None  # train on turned, scaled and shaded crops of this side

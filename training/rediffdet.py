@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..geometry.diffusion import TIMESTEPS
 from ..geometry.overlap import paired_iou
+from ..models.base import Refined
 from ..models.coders import from_cells, log_shape
 from ..models.rediffdet import ReDiffDet
 from .batches import PADDING, Batch
@@ -11,7 +13,7 @@ from .losses import Match, cheapest, class_cost, class_loss, diffuse, mixed_prec
 from .presets import Recipe
 
 _PAIRED_IOU = 0.1
-_RENEWED = 0.4
+_LATER_STEPS = ((400, 900), (0, 500))  # the ranges of their timesteps
 _ENCODER_TOP_K = 4  # more would fill the conditional boxes with copies of a few objects
 
 
@@ -50,9 +52,7 @@ def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, 
 def noisy_boxes(model: ReDiffDet, features: dict[str, Tensor], batch: Batch, count: int) -> tuple[Tensor, Tensor]:
     """The forward process: boxes (batch, count, 5) at a random timestep (batch,) per image.
 
-    A conditional box diffuses from the object that it overlaps most, or from itself if none. Some
-    are pure noise at any timestep, as renewed boxes are at inference; otherwise the network learns
-    to trust every box at a late step, and scores renewed ones too highly.
+    A conditional box diffuses from the object that it overlaps most, or from itself if none.
     """
     conditions = model.conditions(features, count)
     iou, _ = overlaps(conditions, batch.boxes, batch.labels.clamp(min=PADDING))
@@ -60,8 +60,24 @@ def noisy_boxes(model: ReDiffDet, features: dict[str, Tensor], batch: Batch, cou
     clean = torch.where(best > _PAIRED_IOU, batch.boxes.gather(1, column.expand(-1, -1, 5)), conditions)
     draw = torch.randn(*conditions.shape[:2], *model.state_shape, device=conditions.device)
     state, time = diffuse(model.to_state(clean, draw, features))
-    renewed = torch.rand_like(state[..., :1, :1]) < _RENEWED
-    return model.to_boxes(torch.where(renewed, torch.randn_like(state), state), features), time
+    return model.to_boxes(model.rescaled(state, time), features), time
+
+
+def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int) -> list[Refined]:
+    """The stages of three steps, each of which starts from the last one's result, as in sampling.
+
+    Diffusing the objects hands the network the answer at small timesteps. It learns to trust late
+    boxes, which at inference are only its own guesses, and further steps then lower the AP.
+    """
+    sizes = features["size"]
+    time = sizes.new_full((1,), TIMESTEPS - 1)
+    seen = model.rescaled(torch.randn(len(sizes), count, *model.state_shape, device=sizes.device), time)
+    stages = list(model.decode(features, model.to_boxes(seen, features), time))
+    for low, high in _LATER_STEPS:
+        state, time = diffuse(model.to_state(stages[-1].boxes.detach(), seen, features), low, high)
+        seen = model.rescaled(state.detach(), time)
+        stages += model.decode(features, model.to_boxes(seen, features), time)
+    return stages
 
 
 def objective(model: ReDiffDet, batch: Batch, recipe: Recipe) -> Tensor:
@@ -69,9 +85,11 @@ def objective(model: ReDiffDet, batch: Batch, recipe: Recipe) -> Tensor:
     with mixed_precision(batch.images.device):
         features, dense = model.survey(batch.images, batch.sizes)
         features["size"] = batch.sizes
-        stages = [
-            (s.logits, s.boxes) for s in model.decode(features, *noisy_boxes(model, features, batch, recipe.boxes))
-        ]
+        if recipe.rollout:
+            refined = rollout(model, features, recipe.boxes)
+        else:
+            refined = list(model.decode(features, *noisy_boxes(model, features, batch, recipe.boxes)))
+        stages = [(s.logits, s.boxes) for s in refined]
     encoder = detection_loss(dense.logits, from_cells(dense.cells, dense.outputs), batch, recipe, _ENCODER_TOP_K)
     (logits, boxes), repeated = stack_stages(stages, batch)
     return encoder + len(stages) * detection_loss(logits, boxes, repeated, recipe, recipe.top_k)

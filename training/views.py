@@ -36,16 +36,18 @@ def cropped(extent: np.ndarray, rule: Resize, rng: np.random.Generator, boxes: n
     """A turned and scaled square, which mostly holds one of the objects."""
     scale, angle = rule.factor(tuple(extent)), 0.0
     # Some crops keep the pixels as they are, since resampling smooths the speckle seen at inference.
-    if rng.random() < 0.75:
-        scale *= math.exp(rng.uniform(-0.45, 0.5))
-        angle = rng.uniform(-math.pi, math.pi) if rng.random() < 0.5 else 0.0
+    if rng.random() < 0.7:
+        scale *= math.exp(rng.uniform(-0.35, 0.35))
+        angle = rng.uniform(-math.pi, math.pi) if rng.random() < 0.3 else 0.0
     turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
     linear = scale * turn * [rng.choice([-1, 1]), 1]
     if len(boxes) and rng.random() < 0.7:
-        source, target = boxes[rng.integers(len(boxes)), :2], rng.uniform(0.1, 0.9, 2) * side
+        source = boxes[rng.integers(len(boxes)), :2] + rng.uniform(-0.4, 0.4, 2) * side / scale
     else:
-        source, target = rng.uniform(0.1, 0.9, 2) * extent, np.full(2, side / 2)
-    return np.column_stack([linear, np.round(target - linear @ source)]), np.full(2, side)
+        source = rng.random(2) * extent
+    margin = np.minimum(0.45 * side / scale, extent / 2)  # little of the crop is spent outside the image
+    source = source.clip(margin, extent - margin)
+    return np.column_stack([linear, np.round(side / 2 - linear @ source)]), np.full(2, side)
 
 
 def shade(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:

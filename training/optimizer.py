@@ -1,0 +1,63 @@
+"""AdamW, optionally with Muon's orthogonal updates for the hidden weight matrices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .presets import Recipe
+
+_MOMENTUM = 0.9
+_QUINTIC = (3.4445, -4.775, 2.0315)  # five rounds take singular values from 0.002 up to about 1
+_ADAM_RMS = 0.2  # the usual size of AdamW's update, so that one rate serves both
+_HIDDEN = 16  # a matrix with a shorter side is an output layer
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Keep the singular vectors and bring the values near 1, by Newton-Schulz rounds on the smaller Gram matrix."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    matrix = matrix / (matrix.norm() + 1e-12)
+    gram, identity = matrix @ matrix.T, torch.eye(len(matrix), device=matrix.device)
+    product = identity
+    for _ in range(5):
+        factor = _QUINTIC[0] * identity + _QUINTIC[1] * gram + _QUINTIC[2] * gram @ gram
+        product, gram = factor @ product, factor @ gram @ factor
+    return product @ matrix
+
+
+class Optimizer(torch.optim.AdamW):
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        trained = [p for p in model.parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        super().__init__(groups, recipe.rate, fused=True)
+        self._orthogonal = [p for p in trained if recipe.muon and p.ndim > 1 and min(len(p), p[0].numel()) >= _HIDDEN]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        rate, decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
+        for weight in self._orthogonal:
+            if weight.grad is None:
+                continue
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            update = orthogonalise(weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM).flatten(1))
+            weight.mul_(1 - rate * decay).sub_(
+                update.reshape(weight.shape), alpha=rate * _ADAM_RMS * max(update.shape) ** 0.5
+            )
+            weight.grad = None  # AdamW passes over it
+        super().step()
+
+    def moments(self) -> dict[str, Tensor]:
+        return {f"{i}.{name}": t for i, state in self.state_dict()["state"].items() for name, t in state.items()}
+
+    def restore(self, moments: dict[str, Tensor]) -> None:
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        for key, saved in moments.items():
+            index, name = key.split(".")
+            parameter = parameters[int(index)]
+            # The fused optimiser needs each moment laid out in memory as its parameter is.
+            blank = torch.empty_like(parameter) if saved.ndim else parameter.new_empty(())
+            self.state[parameter][name] = blank.copy_(saved)
