@@ -54,6 +54,10 @@ class ModelSpec:
     conditions: int = 1000  # conditional boxes kept; further rows of the state reuse them
     points: int = 8
 
+    @property
+    def upright(self) -> bool:
+        return self.family in (DIFFUSIONDET, DIFFUSIONDET_MMDET)
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "ModelSpec":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""

@@ -13,10 +13,10 @@ from torch.utils.data import Dataset
 from ..data.images import read_image
 from ..data.labels import Sample
 from ..errors import DiffdetError
-from ..geometry.boxes import corners, transform
-from ..geometry.overlap import intersection
+from ..geometry.boxes import from_hulls, hulls, transform
+from ..geometry.overlap import visible_share
 from ..geometry.resize import padded
-from ..models.spec import DIFFUSIONDET, DIFFUSIONDET_MMDET, ModelSpec
+from ..models.spec import ModelSpec
 from . import views
 from .presets import Recipe
 
@@ -32,12 +32,6 @@ class Batch(NamedTuple):
     boxes: Tensor  # (batch, objects, 5)
     labels: Tensor  # (batch, objects)
     class_images: Tensor  # (classes,): in how many of the dataset's images each class appears
-
-
-def hulls(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """The upright boxes round what is in view."""
-    low, high = corners(boxes).min(1).clip(0, size), corners(boxes).max(1).clip(0, size)
-    return np.column_stack([(low + high) / 2, high - low, np.zeros(len(boxes))])
 
 
 class Batches(Dataset[Batch | DiffdetError]):
@@ -96,11 +90,10 @@ class Batches(Dataset[Batch | DiffdetError]):
         image = cv2.warpAffine(image, shifted, tuple(size), borderValue=np.round(spec.pixel_mean).tolist())
 
         boxes = transform(boxes, matrix)
-        if spec.family in (DIFFUSIONDET, DIFFUSIONDET_MMDET):
-            boxes = hulls(boxes, size)
+        if spec.upright:
+            boxes = from_hulls(hulls(boxes).clip(0, np.tile(size, 2)))
             seen = (boxes[:, 2:4] >= 1).all(1)
         else:
-            frame = np.broadcast_to([*(size / 2), *size, 0], boxes.shape)
-            visible = intersection(boxes, frame) / (boxes[:, 2] * boxes[:, 3])
+            visible = visible_share(boxes, size)
             labels, seen = np.where(visible < _VISIBLE, IGNORED, labels), visible > 0.05
         return image, boxes[seen], labels[seen]

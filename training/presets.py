@@ -34,7 +34,7 @@ class Recipe:
     boxes: int = 300
     weights: tuple[float, float, float] = (2.0, 2.0, 5.0)  # class, L1, overlap: of the losses and the matching costs
     top_k: int = 4  # ReDiffDet: the decoder's predictions that are matched to each object
-    iou_targets: bool = False  # ReDiffDet: a matched prediction's target score is its IoU, not 1
+    iou_targets: bool = False  # ReDiffDet: a matched prediction's target score follows its IoU, and is not 1
     rollout: bool = False  # ReDiffDet: diffuse the model's own guesses, as sampling does, and not the objects
     federated: int = 0  # DiffusionDet: the classes that each batch is scored on; 0 is all
     repeat_below: float = 0.0  # repeat images of classes that appear in a smaller share of the images
@@ -62,6 +62,10 @@ _SMALL = ModelSpec(
     backbone="resnet18.a1_in1k",
     pool=PoolSpec(strides=(4, 8, 16), bins=5, finest=32.0),
     stage=StageSpec(width=96, heads=3, dynamic=16, feedforward=384, box_layers=1),
+    stages=1,  # further steps do what further stages would, and can be given up for speed
+    signal_scale=8.0,  # so that a step's boxes outlast the noise that is added to them
+    renewal=0.0,  # a renewed box would only start from the same conditional box again
+    steps=3,
     conditions=500,
     nms=0.3,
     resize=Resize(enlarge=False),
@@ -89,7 +93,11 @@ PRESETS = {
             warmup_from=0.1,
             drops=(),
             freeze=False,
-            boxes=160,
+            muon=True,
+            boxes=128,
+            weights=(6.0, 2.0, 5.0),
+            rollout=True,
+            repeat_below=0.8,
             top_k=16,
             iou_targets=True,
             crop=320,

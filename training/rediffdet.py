@@ -13,6 +13,7 @@ from .losses import Match, cheapest, class_cost, class_loss, diffuse, mixed_prec
 from .presets import Recipe
 
 _PAIRED_IOU = 0.1
+_POOR_IOU, _GOOD_IOU = 0.3, 0.9  # the target score rises from 0 to 1 between them, so a loose box ranks low
 _LATER_STEPS = ((400, 900), (0, 500))  # the ranges of their timesteps
 _ENCODER_TOP_K = 4  # more would fill the conditional boxes with copies of a few objects
 
@@ -24,8 +25,11 @@ def l1(boxes: Tensor, objects: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def match(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, top_k: int) -> Match:
-    """Each object takes its `top_k` cheapest predictions among those that overlap it."""
+def match(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, top_k: int) -> tuple[Match, Match]:
+    """Each object takes its `top_k` cheapest predictions among those that overlap it.
+
+    The second match adds every other prediction that lies well on an object.
+    """
     iou, pairs = overlaps(boxes, batch.boxes, batch.labels)
     image, row, column = pairs
     costs = (
@@ -36,16 +40,27 @@ def match(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, top_k: in
     cost = torch.full_like(iou, torch.inf)
     cost[pairs] = torch.stack([weight * term for weight, term in zip(recipe.weights, costs, strict=True)]).sum(0)
     cost.masked_fill_((iou < 1e-4) | (batch.labels < 0)[:, None], torch.inf)
-    return Match.of(cheapest(cost, top_k, top_k), iou, batch.labels)
+    owner = cheapest(cost, top_k, top_k)
+    best, column = (iou * (batch.labels >= 0)[:, None]).max(2)
+    wider = torch.where((owner < 0) & (best > _POOR_IOU), column, owner)
+    return Match.of(owner, iou, batch.labels), Match.of(wider, iou, batch.labels)
 
 
-def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, top_k: int) -> Tensor:
+def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, encoder: bool) -> Tensor:
     """The weighted class, L1 and IoU losses (3,) of logits (batch, n, classes) and boxes (batch, n, 5)."""
-    found = match(logits, boxes, batch, recipe, top_k)
-    predicted, wanted = boxes[found.image, found.row], batch.boxes[found.image, found.column]
-    iou = paired_iou(predicted, wanted)
-    classes = class_loss(logits, batch.labels, found, iou.detach() if recipe.iou_targets else None)
-    return found.average([classes.sum(), l1(predicted, wanted).sum(), (1 - iou).sum()], recipe.weights)
+
+    def pairs(own: Match) -> tuple[Tensor, Tensor]:
+        return boxes[own.image, own.row], batch.boxes[own.image, own.column]
+
+    found, wider = match(logits, boxes, batch, recipe, _ENCODER_TOP_K if encoder else recipe.top_k)
+    # Later steps gather many boxes on an object. Calling the surplus background would lower all their scores,
+    # and NMS would then prefer the first step's looser boxes.
+    scored = wider if recipe.iou_targets and not encoder else found
+    quality = paired_iou(*pairs(scored)).detach() if recipe.iou_targets else None
+    if quality is not None and not encoder:
+        quality = ((quality - _POOR_IOU) / (_GOOD_IOU - _POOR_IOU)).clamp(0, 1)
+    sums = class_loss(logits, batch.labels, scored, quality), l1(*pairs(found)), 1 - paired_iou(*pairs(found))
+    return found.average([term.sum() for term in sums], recipe.weights)
 
 
 @torch.no_grad()
@@ -90,6 +105,6 @@ def objective(model: ReDiffDet, batch: Batch, recipe: Recipe) -> Tensor:
         else:
             refined = list(model.decode(features, *noisy_boxes(model, features, batch, recipe.boxes)))
         stages = [(s.logits, s.boxes) for s in refined]
-    encoder = detection_loss(dense.logits, from_cells(dense.cells, dense.outputs), batch, recipe, _ENCODER_TOP_K)
+    encoder = detection_loss(dense.logits, from_cells(dense.cells, dense.outputs), batch, recipe, encoder=True)
     (logits, boxes), repeated = stack_stages(stages, batch)
-    return encoder + len(stages) * detection_loss(logits, boxes, repeated, recipe, recipe.top_k)
+    return encoder + len(stages) * detection_loss(logits, boxes, repeated, recipe, encoder=False)

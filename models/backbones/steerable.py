@@ -20,7 +20,7 @@ _BASIS_SIZES = {1: 8, 3: 64, 7: 40}  # by kernel size; the 7 x 7 is the stem's, 
 
 @functools.cache
 def _e2cnn_basis(kernel: int, rotations_in: int) -> Tensor:
-    require("training a ReResNet from scratch", "train", "e2cnn")
+    require("training a ReResNet from scratch", "train")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from e2cnn import gspaces

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from diffdet import Detector
-from diffdet.benchmarks.accuracy import evaluate
 from diffdet.data.images import read_image
 from diffdet.data.labels import read_dataset
 from diffdet.export.bundling import export_model
@@ -17,6 +16,7 @@ from diffdet.models.checkpoint import read_model
 from diffdet.training.batches import hulls
 from diffdet.training.loop import train
 from diffdet.training.presets import PRESETS, with_backbone
+from support import ap50
 
 pytestmark = pytest.mark.slow
 
@@ -46,13 +46,13 @@ def test_diffusiondet(samples, tmp_path, preset):
     detector = overfit(samples, tmp_path, preset, "resnet18.a1_in1k", 600)
     if preset == "coco":
         samples = [replace(s, boxes=hulls(s.boxes, 10_000)) for s in samples]
-    assert evaluate(detector, samples).ap50 >= 90
+    assert ap50(detector, samples) >= 90
 
 
 @pytest.mark.parametrize("backbone", ["reresnet50", "resnet50.a1_in1k"])
 def test_rediffdet_and_how_its_detections_follow_a_quarter_turn(samples, tmp_path, backbone):
     detector = overfit(samples, tmp_path, "small", backbone, 400)
-    assert evaluate(detector, samples).ap50 >= 90
+    assert ap50(detector, samples) >= 90
     overlaps = []
     for image in (read_image(sample.image) for sample in samples):
         quarter = np.array([[0, -1, len(image)], [1, 0, 0]])

@@ -1,4 +1,8 @@
 import math
+import os
+import socket
+import subprocess
+import sys
 from dataclasses import replace
 
 import cv2
@@ -6,7 +10,9 @@ import numpy as np
 import pytest
 import torch
 from diffdet import DiffdetError
+from diffdet.data.images import read_image
 from diffdet.data.labels import read_dataset
+from diffdet.data.levels import Reading
 from diffdet.geometry import corners
 from diffdet.geometry.resize import Resize
 from diffdet.models.checkpoint import Checkpoint
@@ -14,12 +20,14 @@ from diffdet.models.families import build_model
 from diffdet.training import diffusiondet, loop
 from diffdet.training.batches import IGNORED, PADDING, Batch, Batches
 from diffdet.training.loop import objective
+from diffdet.training.optimizer import orthogonalise
 from diffdet.training.presets import PRESETS, Recipe
 from diffdet.training.rediffdet import detection_loss, l1, match
 from diffdet.training.start import freeze, initial_model
+from diffdet.training.tiles import cut_scenes
 from support import TINY, assert_refused, random_boxes, tiny_model, write_dataset
 
-QUICK = Recipe(iterations=6, batch=2, rate=2e-3, warmup=2, drops=(), freeze=False, boxes=20, crop=96)
+QUICK = Recipe(iterations=6, batch=2, rate=2e-3, warmup=2, drops=(), freeze=False, boxes=20, crop=96, muon=True)
 
 
 @pytest.fixture
@@ -42,7 +50,7 @@ def test_top_k_matching():
     objects = torch.tensor([[[10.0, 10, 8, 8, 0], [14, 10, 8, 8, 0], [50, 50, 8, 8, 0], [90, 90, 8, 8, 0]]])
     centres = [(10, 10), (9, 10), (7, 10), (13, 10), (50, 50), (90, 90)]
     boxes = torch.tensor([[[x, y, 8.0, 8, 0] for x, y in centres]])
-    found = match(torch.zeros(1, 6, 1), boxes, batch_of(objects, [0, 0, IGNORED, PADDING]), Recipe(), top_k=2)
+    found, _ = match(torch.zeros(1, 6, 1), boxes, batch_of(objects, [0, 0, IGNORED, PADDING]), Recipe(), top_k=2)
     assert (found.row.tolist(), found.column.tolist()) == ([0, 1, 3], [0, 0, 1])
     assert found.ignored.tolist() == [[False, False, False, False, True, False]]
 
@@ -85,7 +93,7 @@ def test_rare_classes_are_repeated_by_the_root_of_their_rarity(samples):
 
 def test_the_papers_weights():
     box, target = torch.tensor([[[12.0, 10, 8, 8, 0]]]), torch.tensor([[[10.0, 10, 8, 8, 0]]])
-    losses = detection_loss(torch.zeros(1, 1, 1), box, batch_of(target, [0]), Recipe(), 1)
+    losses = detection_loss(torch.zeros(1, 1, 1), box, batch_of(target, [0]), Recipe(), encoder=False)
     assert losses.tolist() == pytest.approx([2 * 0.25 * 0.25 * math.log(2), 2 * 2 / 8, 5 * (1 - 0.6)])
 
 
@@ -170,3 +178,55 @@ def test_train_command(cli, samples, tmp_path):
     code, out, err = cli(*command, "--iterations", 2, "--batch", 2, "--crop", 64)
     assert code == 0 and "diffdet export" in out and "2/2" in err
     assert Checkpoint.read(tmp_path / "run").model.spec.classes == ("ship",)
+
+
+def test_surplus_boxes_on_an_object_are_not_called_background():
+    target, recipe = torch.tensor([[[10.0, 10, 8, 8, 0]]]), replace(PRESETS["small"][1], top_k=1)
+    logits = torch.zeros(1, 3, 1, requires_grad=True)
+    boxes = torch.tensor([[[x, 10.0, 8, 8, 0] for x in (10, 10.5, 15)]])
+    detection_loss(logits, boxes, batch_of(target, [0]), recipe, encoder=False).sum().backward()
+    assert logits.grad.flatten().sign().tolist() == [-1, -1, 1]
+
+
+@pytest.mark.parametrize("shape", [(32, 200), (90, 20)])
+def test_muons_update_keeps_the_directions_and_evens_the_sizes(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.manual_seed(0)), full_matrices=False)
+    sizes = left.T @ orthogonalise(left * torch.logspace(0, -2, min(shape)) @ right) @ right.T
+    assert sizes.diag().min() > 0.6 and sizes.max() < 1.25 and (sizes - sizes.diag().diag()).abs().max() < 0.01
+
+
+def test_a_scene_is_cut_into_tiles_with_their_objects(tmp_path):
+    (scene,) = read_dataset(write_dataset(tmp_path / "data", 1, 512))
+    assert list(cut_scenes([scene], TINY, tmp_path / "tiles", 0, None, Reading())) == [scene]
+    tiles = list(cut_scenes([scene], TINY, tmp_path / "tiles", 200, 90, Reading()))
+    assert len(tiles) == 16 and sum((~tile.difficult).sum() for tile in tiles) >= len(scene.boxes)
+    assert any(tile.difficult.any() for tile in tiles)
+    for tile in tiles:
+        x, y = tile.boxes[~tile.difficult, :2].astype(int).T
+        assert (cv2.blur(read_image(tile.image), (5, 5))[y, x] > 70).all()
+
+
+def test_two_processes_under_torchrun_learn_from_both_their_shares(samples, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
+import os, sys, torch
+from diffdet.cli import main
+from diffdet.training import loop
+
+def objective(model, batch, recipe, real=loop.objective):
+    torch.save((dict(model.named_parameters()), batch.images), f"{os.environ['RANK']}.pt")
+    return real(model, batch, recipe)
+
+loop.objective = objective
+sys.exit(main("train data --out run --init builtin --iterations 3 --batch 4 --crop 64 --device cpu".split()))
+""")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, script]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("diffdet export") == 1, result.stderr
+    (first, seen), (second, also_seen) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert len(seen) == len(also_seen) == 2 and not torch.equal(seen, also_seen)
+    assert Checkpoint.read(tmp_path / "run").progress["iteration"] == 3
