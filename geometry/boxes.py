@@ -39,18 +39,34 @@ def corners(boxes: Array) -> Array:
     return boxes[..., None, :2] + xp.stack([-u - v, u - v, u + v, v - u], -2)
 
 
-def from_corners(quadrilaterals: ArrayLike) -> np.ndarray:
-    """The smallest rectangle (n, 5) round each set of four points (n, 4, 2), in any order."""
-    points = np.asarray(quadrilaterals, np.float64).reshape(-1, 4, 2) @ np.array([1, 1j])
-    # That rectangle lies along an edge of the hull, which is one of the six pairs of points.
-    first, second = np.triu_indices(4, 1)
-    angles = np.angle(points[:, second] - points[:, first])  # (n, 6)
-    turned = points[:, None] * np.exp(-1j * angles)[..., None]  # (n, 6, 4)
+def enclose(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """The smallest rectangle (n, 5) round each set of points (n, k, 2), among those at its `angles` (n, m)."""
+    turned = (points @ np.array([1, 1j]))[:, None] * np.exp(-1j * angles)[..., None]  # (n, m, k)
     low = turned.real.min(-1) + 1j * turned.imag.min(-1)
     high = turned.real.max(-1) + 1j * turned.imag.max(-1)
     centres, sides = (low + high) / 2 * np.exp(1j * angles), high - low
     options = np.stack([centres.real, centres.imag, sides.real, sides.imag, angles], -1)
     return le90(options[np.arange(len(points)), (sides.real * sides.imag).argmin(-1)])
+
+
+def from_corners(quadrilaterals: ArrayLike) -> np.ndarray:
+    """The smallest rectangle (n, 5) round each set of four points (n, 4, 2), in any order."""
+    points = np.asarray(quadrilaterals, np.float64).reshape(-1, 4, 2)
+    # That rectangle lies along an edge of the hull, which is one of the six pairs of points.
+    first, second = np.triu_indices(4, 1)
+    edges = points[:, second] - points[:, first]
+    return enclose(points, np.arctan2(edges[..., 1], edges[..., 0]))
+
+
+def hulls(boxes: np.ndarray) -> np.ndarray:
+    """The upright rectangle round each box (n, 5), as (n, 4): left, top, right, bottom."""
+    outlines = corners(boxes)
+    return np.hstack([outlines.min(1), outlines.max(1)])
+
+
+def from_hulls(edges: np.ndarray) -> np.ndarray:
+    """Upright rectangles (n, 4) as boxes (n, 5) at the angle 0."""
+    return np.column_stack([(edges[:, :2] + edges[:, 2:]) / 2, edges[:, 2:] - edges[:, :2], np.zeros(len(edges))])
 
 
 def transform(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:

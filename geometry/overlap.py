@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .arrays import Array, columns, namespace
-from .boxes import as_boxes, corners
+from .boxes import as_boxes, corners, hulls
 
 _TINY = 1e-9
 _PAIRS_AT_ONCE = 1 << 18
@@ -61,6 +61,30 @@ def may_overlap(a: Array, b: Array) -> Array:
         for axis, (of_a, of_b) in enumerate(zip(reach(a), reach(b), strict=True))
     )
     return near_x & near_y
+
+
+def near_pairs(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of all pairs from (n, 5) and (m, 5) whose hulls meet, in about n log n for a scene."""
+    of_a, of_b = hulls(a), hulls(b)
+    found, waiting = [np.zeros((2, 0), int)], [(np.arange(len(a)), np.arange(len(b)))] if len(a) else []
+    while waiting:
+        rows, cols = waiting.pop()
+        cols = cols[((of_b[cols, :2] < of_a[rows, 2:].max(0)) & (of_b[cols, 2:] > of_a[rows, :2].min(0))).all(1)]
+        if len(rows) > 1 and len(rows) * len(cols) > _PAIRS_AT_ONCE // 16:
+            centres = a[rows, :2]
+            rows = rows[centres[:, np.ptp(centres, axis=0).argmax()].argsort()]
+            waiting += [(half, cols) for half in np.array_split(rows, 2)]
+        else:
+            row, col = np.nonzero(may_overlap(a[rows], b[cols]))
+            found.append(np.stack([rows[row], cols[col]]))
+    first, second = np.hstack(found)
+    return first, second
+
+
+def visible_share(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """How much of each box (n, 5) lies in an image of `size` = (w, h)."""
+    frame = np.broadcast_to([*(size / 2), *size, 0], boxes.shape)
+    return intersection(boxes, frame) / np.maximum(boxes[:, 2] * boxes[:, 3], _TINY)
 
 
 def iou(a: ArrayLike, b: ArrayLike) -> np.ndarray:

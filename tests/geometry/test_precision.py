@@ -18,7 +18,8 @@ def test_area_under_the_envelope():
 
 @pytest.mark.parametrize("threshold", [0.5, 0.75])
 @pytest.mark.parametrize("label", [0, 1, 2])
-def test_recorded_average_precision(ops, label, threshold):
+@pytest.mark.parametrize("rule", ["area", "11-point"])
+def test_recorded_average_precision(ops, label, threshold, rule):
     truth, found = ops["map_gt"], ops["map_det"]
     truth, found = truth[truth[:, 1] == label], found[found[:, 1] == label]
     scores, verdicts = [], []
@@ -29,5 +30,5 @@ def test_recorded_average_precision(ops, label, threshold):
         own = own[np.argsort(-own[:, 7])]
         scores.append(own[:, 7])
         verdicts.append(judge(own[:, 2:7], objects[:, 3:], objects[:, 2] > 0, threshold))
-    got = average_precision(np.concatenate(scores), np.concatenate(verdicts), (truth[:, 2] == 0).sum())
-    assert got == pytest.approx(ops[f"map_area_{threshold}_ap"][label], abs=1e-6)
+    got = average_precision(np.concatenate(scores), np.concatenate(verdicts), (truth[:, 2] == 0).sum(), rule)
+    assert got == pytest.approx(ops[f"map_{rule.replace('-', '')}_{threshold}_ap"][label], abs=1e-6)
