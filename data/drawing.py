@@ -8,9 +8,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ..errors import DiffdetError
 from .files import write_bytes
 from .results import Detections
+from .scenes import Pixels, overview
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _SUBPIXEL_BITS = 4
@@ -20,16 +20,17 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(int(255 * c) for c in colorsys.hsv_to_rgb((0.33 + 0.382 * label) % 1, 0.8, 1))
 
 
-def annotate(image: np.ndarray, found: Detections) -> np.ndarray:
-    """A copy of an RGB image with each box and its score, and a key to the colours."""
-    canvas = image.copy()
-    zoom = max(1.0, max(image.shape[:2]) / 1200)
+def annotate(image: Pixels, found: Detections, limit: int = 8192) -> np.ndarray:
+    """A copy of an RGB image, shrunk to at most `limit` a side, with each box, its score and a key to the colours."""
+    small, factor = overview(image, limit)
+    canvas = small.copy() if factor == 1 else small
+    zoom = min(2.0, max(1.0, max(canvas.shape[:2]) / 1200))
     weight = round(zoom)
 
     def text(words: str, x: float, y: float, label: int) -> None:
         cv2.putText(canvas, words, (int(x), int(y)), _FONT, 0.38 * zoom, _colour(label), weight, cv2.LINE_AA)
 
-    for outline, score, label in zip(found.corners[::-1], found.scores[::-1], found.labels[::-1], strict=True):
+    for outline, score, label in zip(found.corners[::-1] / factor, found.scores[::-1], found.labels[::-1], strict=True):
         points = np.round((outline - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
         cv2.polylines(canvas, [points], True, _colour(label), weight, cv2.LINE_AA, _SUBPIXEL_BITS)
         text(f"{score:.2f}".lstrip("0"), outline[:, 0].min(), max(outline[:, 1].min() - 3, 10 * zoom), label)
@@ -49,9 +50,10 @@ def contact_sheet(panels: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.vstack([np.hstack(tiles[i : i + across]) for i in range(0, len(tiles), across)])
 
 
+def encode(image: np.ndarray, suffix: str) -> bytes:
+    """An RGB image in the format that the suffix names."""
+    return cv2.imencode(suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
 def write_picture(path: Path, image: np.ndarray) -> None:
-    """Write an RGB image in the format that the suffix names."""
-    done, encoded = cv2.imencode(path.suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
-    if not done:
-        raise DiffdetError(f"cannot encode {path}, which is {image.shape[1]} x {image.shape[0]}; use --format json")
-    write_bytes(path, encoded.tobytes())
+    write_bytes(path, encode(image, path.suffix))

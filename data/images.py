@@ -1,79 +1,54 @@
-"""Finding, reading and resizing images."""
+"""Opening any image file or array as 8-bit RGB, and resizing it."""
 
-import os
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from ..errors import DiffdetError, first_line
+from ..errors import DiffdetError, require
 from ..geometry.resize import Resize
+from .levels import Reading, convert
+from .pictures import Picture, is_plain_tiff
+from .scenes import Scene
 
-SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-MAX_PIXELS = 150_000_000
-
-_FORMATS = ("BMP", "JPEG", "PNG", "TIFF", "WEBP")
-_WARNING_FILTERS = threading.Lock()  # they belong to the process
-
-
-def list_images(folder: Path) -> list[Path]:
-    """The images directly inside `folder`, by name, without hidden files."""
-    return sorted(p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES and not p.name.startswith("."))
+_TIFF, _JPEG_2000 = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\0\0\0\x0cjP"
+_MAX_BANDS = 16  # an array with more is probably channels-first
+_USUAL = Reading()
 
 
-def expand_sources(sources: Sequence[Path]) -> list[Path]:
-    """The files that files and folders stand for, each once."""
-    found: dict[str, Path] = {}
-    for source in sources:
-        if not source.exists():
-            raise DiffdetError(f"{source} does not exist; check the path")
-        paths = list_images(source) if source.is_dir() else [source]
-        if not paths:
-            raise DiffdetError(f"{source} holds no images; name a folder of {' '.join(SUFFIXES)} files")
-        found.update({os.path.abspath(path): path for path in paths})  # noqa: PTH100  links keep their own names
-    return list(found.values())
-
-
-@contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    """Open an image and check its header. Failures while decoding it are reported too."""
+def open_image(path: Path, reading: Reading = _USUAL) -> Scene:
+    """Check a file's header. Its content decides how it is read, not its name."""
     try:
-        with _WARNING_FILTERS, warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS rules
-            image = Image.open(path, formats=_FORMATS)
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if image.mode.startswith(("I", "F")):
-                raise DiffdetError(f"{path} has more than 8 bits per sample; scale it to 8 bits first")
-            yield image
+        with path.open("rb") as file:
+            start = file.read(8)
     except FileNotFoundError:
         raise DiffdetError(f"{path} does not exist; check the path") from None
-    except Image.DecompressionBombError:
-        raise DiffdetError(f"{path} has over {MAX_PIXELS:,} pixels; cut it into smaller images") from None
-    except Image.UnidentifiedImageError:
-        raise DiffdetError(f"{path} is not a readable image; use one of {', '.join(_FORMATS)}") from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise DiffdetError(f"cannot read the image {path} ({first_line(error)}); replace it") from error
+    except OSError as error:
+        raise DiffdetError(f"cannot read the image {path} ({error.strerror}); check the path") from error
+    if not start:
+        raise DiffdetError(f"{path} is empty; replace it")
+    if start.startswith(_JPEG_2000) or (start.startswith(_TIFF) and not is_plain_tiff(path)):
+        require(f"reading {path}, which is no plain 8-bit picture,", "geo")
+        from .rasters import Raster
+
+        return Raster(path, reading)
+    return Picture(path, reading)
 
 
-def read_image(path: Path) -> np.ndarray:
-    """An image file as upright 8-bit RGB, (h, w, 3)."""
-    with open_image(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+def read_image(path: Path, reading: Reading = _USUAL) -> np.ndarray:
+    """A whole image file, upright, as (h, w, 3)."""
+    return np.asarray(open_image(path, reading))
 
 
-def as_rgb(array: np.ndarray) -> np.ndarray:
-    """Check a caller's array, (h, w, 3) or grey (h, w), and return it as RGB."""
-    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,)) or not array.size:
-        raise DiffdetError(f"an image must be uint8, (h, w, 3) or (h, w), not {array.dtype} {array.shape}")
-    return array if array.ndim == 3 else cv2.cvtColor(array, cv2.COLOR_GRAY2RGB)
+def as_rgb(array: np.ndarray, reading: Reading = _USUAL) -> np.ndarray:
+    """A caller's array, (h, w) or (h, w, bands)."""
+    if array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size and reading == _USUAL:
+        return np.ma.filled(array, 0)
+    channels_first = array.ndim == 3 and array.shape[2] > _MAX_BANDS and not reading.bands
+    if array.dtype.kind not in "uifc" or array.ndim not in (2, 3) or not array.size or channels_first:
+        raise DiffdetError(f"an image must be numbers shaped (h, w) or (h, w, bands), not {array.dtype} {array.shape}")
+    return convert(array, reading, "the array")
 
 
 def resize(image: np.ndarray, rule: Resize) -> np.ndarray:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..geometry import corners
+from ..errors import require
+from ..geometry.boxes import corners, hulls
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,3 +38,16 @@ class Detections:
         numbers = (np.round(x.astype(float), 5).tolist() for x in (self.scores, self.boxes, self.corners))
         rows = zip(self.names, *numbers, strict=True)
         return [dict(zip(("class", "score", "box", "corners"), row, strict=True)) for row in rows]
+
+    def above(self, score: float) -> "Detections":
+        """Those that score at least this."""
+        kept = self.scores >= score
+        return Detections(self.boxes[kept], self.scores[kept], self.labels[kept], self.classes)
+
+    def to_supervision(self) -> Any:
+        """A `supervision.Detections`, with the oriented corners where its annotators look for them."""
+        require("to_supervision", "supervision")
+        import supervision
+
+        data: dict[str, Any] = {"xyxyxyxy": self.corners, "class_name": np.array(self.names, str)}
+        return supervision.Detections(hulls(self.boxes), confidence=self.scores, class_id=self.labels, data=data)

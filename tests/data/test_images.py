@@ -1,8 +1,10 @@
+import cv2
 import numpy as np
 import pytest
 from diffdet import DiffdetError
 from diffdet.data import images
 from diffdet.data.files import staged
+from diffdet.data.levels import Reading
 from PIL import Image
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
@@ -14,17 +16,61 @@ def test_every_8_bit_mode_becomes_rgb(tmp_path, mode):
     np.testing.assert_array_equal(images.read_image(tmp_path / "a.tif"), np.dstack([GREY] * 3))
 
 
-def test_exif_rotation_is_applied(tmp_path):
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".webp", ".jpg"])
+def test_exif_rotation_is_applied(tmp_path, suffix):
     exif = Image.Exif()
     exif[0x0112] = 6
-    Image.fromarray(GREY).save(tmp_path / "a.png", exif=exif)
-    np.testing.assert_array_equal(images.read_image(tmp_path / "a.png")[..., 0], np.rot90(GREY, -1))
+    Image.fromarray(GREY).save(
+        path := tmp_path / f"a{suffix}",
+        exif=exif,
+        **{".jpg": {"quality": 100}, ".webp": {"lossless": True}}.get(suffix, {}),
+    )
+    assert images.open_image(path).shape == (6, 4, 3)
+    np.testing.assert_allclose(images.read_image(path)[..., 0], np.rot90(GREY, -1), atol=2)
 
 
-def test_deep_images_are_refused_not_clipped(tmp_path):
-    Image.fromarray(GREY.astype(np.uint16) * 200).save(tmp_path / "a.png")
-    with pytest.raises(DiffdetError, match="more than 8 bits"):
-        images.read_image(tmp_path / "a.png")
+@pytest.mark.parametrize("bits", [11, 12, 16])
+@pytest.mark.parametrize(("suffix", "colour"), [(".png", False), (".png", True), (".tif", False), (".tif", True)])
+def test_deep_images_fill_the_range_whatever_bits_they_use(tmp_path, bits, suffix, colour):
+    rgb = np.random.default_rng(0).integers(0, 256, (64, 96, 3 if colour else 1))
+    cv2.imwrite(str(path := tmp_path / f"a{suffix}"), (rgb[..., ::-1] << bits - 8).astype(np.uint16))
+    np.testing.assert_array_equal(images.read_image(path), np.broadcast_to(rgb, (64, 96, 3)))
+
+
+def test_one_hot_pixel_and_missing_values_do_not_set_the_levels():
+    grey = np.random.default_rng(0).integers(0, 256, (200, 200))
+    floats = grey / 1000 - 7
+    floats[0, :3] = 1e30, np.nan, np.inf
+    rgb = images.as_rgb(floats)
+    np.testing.assert_array_equal(rgb[1:, :, 0], grey[1:])
+    assert rgb[0, :3, 0].tolist() == [255, 0, 0]
+
+
+def test_bands_and_levels_can_be_chosen():
+    cube = np.arange(5, dtype=np.uint16) * np.full((2, 2, 1), 100, np.uint16)
+    assert images.as_rgb(cube, Reading((5, 2, 1), (0, 510)))[0, 0].tolist() == [200, 50, 0]
+    with pytest.raises(DiffdetError, match="no band 6"):
+        images.as_rgb(cube, Reading((6,)))
+
+
+def test_transparent_pixels_are_no_data(tmp_path):
+    Image.fromarray(np.uint8([[[9, 8, 7, 255], [9, 8, 7, 0]]])).save(tmp_path / "a.png")
+    assert images.read_image(tmp_path / "a.png").tolist() == [[[9, 8, 7], [0, 0, 0]]]
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".jpg"])
+@pytest.mark.parametrize("damage", ["empty", "truncated", "text", "vrt"])
+def test_a_bad_file_is_refused_by_name(tmp_path, suffix, damage):
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (99, 99), np.uint8)).save(path := tmp_path / f"a{suffix}")
+    contents = {"empty": b"", "truncated": path.read_bytes()[:2000], "text": b"hello", "vrt": b"<VRTDataset/>"}
+    path.write_bytes(contents[damage])
+    with pytest.raises(DiffdetError, match=f"a{suffix}"):
+        images.read_image(path)
+
+
+def test_content_counts_and_not_the_suffix(tmp_path):
+    Image.fromarray(GREY).save(tmp_path / "船.tif", "PNG")
+    np.testing.assert_array_equal(images.read_image(tmp_path / "船.tif")[..., 0], GREY)
 
 
 def test_the_pixel_limit(tmp_path):

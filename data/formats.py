@@ -1,0 +1,73 @@
+"""Detections in the forms that other tools read."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..geometry.boxes import hulls
+from .results import Detections
+
+_UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+
+
+def word(name: str) -> str:
+    """A name as one field of a line, or as part of a file's name."""
+    return re.sub(r'[\s/\\:*?"<>|\x00-\x1f]', "_", name)
+
+
+def dota_lines(image: str, found: Detections) -> Iterator[tuple[int, str]]:
+    """Each detection's label, and its line in that class's Task 1 file."""
+    for label, score, outline in zip(found.labels, found.scores, found.corners.reshape(-1, 8), strict=True):
+        yield label, " ".join([image, f"{score:.5f}", *(f"{x:.2f}" for x in outline)]) + "\n"
+
+
+def yolo_text(found: Detections, shape: tuple[int, ...]) -> str:
+    shares = (found.corners.astype(float) / shape[1::-1]).reshape(-1, 8)
+    rows = zip(found.labels, shares, strict=True)
+    return "".join(" ".join([str(label), *(f"{x:.7f}" for x in outline)]) + "\n" for label, outline in rows)
+
+
+def coco_category_ids(classes: Sequence[str]) -> list[int]:
+    """COCO's own ids for its 80 classes, and otherwise 1, 2, 3 and so on."""
+    if (len(classes), classes[0], classes[-1]) == (80, "person", "toothbrush"):
+        return [number for number in range(1, 91) if number not in _UNUSED_COCO_IDS]
+    return list(range(1, len(classes) + 1))
+
+
+def coco_records(image: int | str, found: Detections, categories: Sequence[int | None]) -> Iterator[dict[str, Any]]:
+    """`bbox` is the upright hull and `segmentation` the oriented outline. A class without an id is left out."""
+    edges = hulls(found.boxes.astype(float))
+    boxes = np.hstack([edges[:, :2], edges[:, 2:] - edges[:, :2]]).round(2).tolist()
+    outlines = found.corners.astype(float).reshape(-1, 1, 8).round(2).tolist()
+    for label, score, box, outline in zip(found.labels, found.scores.tolist(), boxes, outlines, strict=True):
+        if (category := categories[label]) is not None:
+            yield {
+                "image_id": image,
+                "category_id": category,
+                "bbox": box,
+                "segmentation": outline,
+                "score": round(score, 5),
+            }
+
+
+def geojson(path: Path, found: Detections) -> Mapping[str, Any]:
+    """A FeatureCollection as RFC 7946 has it: WGS84, longitude first, closed anticlockwise rings."""
+    from .rasters import to_wgs84
+
+    rings = to_wgs84(path, found.corners)
+    rings[..., 0] -= 360 * np.round((rings[..., 0] - rings[:, :1, 0]) / 360)  # stay whole across the antimeridian
+    u, v = rings[:, 1] - rings[:, 0], rings[:, 2] - rings[:, 1]
+    clockwise = u[:, 0] * v[:, 1] < u[:, 1] * v[:, 0]
+    rings = np.where(clockwise[:, None, None], rings[:, [0, 3, 2, 1, 0]], rings[:, [0, 1, 2, 3, 0]])
+    features = [
+        {
+            "type": "Feature",
+            "geometry": {"type": "Polygon", "coordinates": [ring]},
+            "properties": {"class": name, "score": round(score, 5), "image": path.name},
+        }
+        for ring, name, score in zip(rings.round(10).tolist(), found.names, found.scores.tolist(), strict=True)
+    ]
+    return {"type": "FeatureCollection", "features": features}

@@ -1,0 +1,6 @@
+"""Labelled datasets, in the formats of DOTA, DIOR-R, HRSC2016, roLabelImg, YOLO and COCO."""
+
+from .dataset import read_dataset
+from .sample import Sample, choose_classes
+
+__all__ = ["Sample", "choose_classes", "read_dataset"]

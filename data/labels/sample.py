@@ -1,0 +1,73 @@
+"""One image's labelled objects, whatever their file's format."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...errors import DiffdetError
+from ...geometry import le90
+
+_MAX_COORDINATE = 1e7
+_DIFFICULTY = {"": False, "0": False, "1": True, "2": True, "false": False, "true": True}
+
+
+def class_key(name: str) -> str:
+    """What all spellings of a class share: "Small vehicle" and "small_vehicle" are both "small-vehicle"."""
+    return re.sub(r"[\s_-]+", "-", name.strip().lower())
+
+
+def numbers(fields: Sequence[object]) -> list[float]:
+    values = [float(field) for field in fields]  # type: ignore[arg-type]
+    if not all(abs(value) < _MAX_COORDINATE for value in values):
+        raise ValueError("a coordinate is not finite, or is far beyond any image")
+    return values
+
+
+def difficulty(flag: str) -> bool:
+    if (key := flag.strip().lower().removesuffix(".0")) not in _DIFFICULTY:
+        raise ValueError(f"difficult is {flag!r}, not 0, 1 or 2")
+    return _DIFFICULTY[key]
+
+
+class Labelled(NamedTuple):
+    box: Sequence[float]  # cx, cy, w, h, angle
+    name: str
+    difficult: bool = False
+    area: float | None = None  # of its outline
+
+
+@dataclass(frozen=True)
+class Sample:
+    image: Path
+    boxes: np.ndarray  # (n, 5)
+    names: tuple[str, ...]  # (n,), in lower case
+    difficult: np.ndarray  # (n,) bool
+    areas: np.ndarray | None = None  # (n,), where the labels give them; COCO's size classes go by these
+
+    @classmethod
+    def of(cls, image: Path, objects: Sequence[Labelled]) -> "Sample":
+        boxes = le90(np.array([own.box for own in objects], np.float64).reshape(-1, 5))
+        names, areas = tuple(own.name.strip().lower() for own in objects), [own.area for own in objects]
+        difficult = np.array([own.difficult for own in objects], bool)
+        return cls(image, boxes, names, difficult, None if None in areas else np.array(areas))
+
+    def labels(self, classes: Sequence[str]) -> np.ndarray:
+        """Each object's index in `classes`, however it is spelled, or -1."""
+        index = {class_key(name): i for i, name in enumerate(classes)}
+        own = {name: index.get(class_key(name), -1) for name in set(self.names)}
+        return np.array([own[name] for name in self.names], np.int64)
+
+
+def choose_classes(samples: Sequence[Sample], wanted: Sequence[str] | None) -> tuple[str, ...]:
+    """The classes to learn: `wanted`, or all that have an object which is not difficult."""
+    names = {name for s in samples for name, hard in zip(s.names, s.difficult, strict=True) if not hard}
+    present = {class_key(name): name for name in sorted(names)}
+    if not present:
+        raise DiffdetError("the labels hold no objects to learn from; check the label files")
+    if absent := [name for name in wanted or () if class_key(name) not in present]:
+        raise DiffdetError(f"no object is labelled {absent[0]!r}; choose from {', '.join(present.values())}")
+    return tuple(dict.fromkeys(present[class_key(name)] for name in wanted or present))
