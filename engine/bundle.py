@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+import os
+import shlex
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from ..data.files import check_writable, staged, write_json
+from ..data.files import check_writable, staged, user_cache, write_json
 from ..errors import DiffdetError, first_line
 from ..geometry.resize import Resize
 
@@ -17,6 +19,14 @@ GRAPHS = {"backbone": "backbone.onnx", "head": "head.onnx"}
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def read_checked(path: Path, wanted: str | None, remedy: str) -> bytes:
+    if not path.is_file():
+        raise DiffdetError(f"{path} is missing; {remedy}")
+    if digest(content := path.read_bytes()) != wanted:
+        raise DiffdetError(f"{path} is damaged or was changed; {remedy}")
+    return content
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,20 @@ class Manifest:
     joint_top: bool  # NMS takes the best pairs of all steps together, not of each step
     clip: str  # to the image: "none", "corners" of upright boxes, or the "fields" cx, cy, w and h
     files: dict[str, str]  # name to SHA-256
+    ensemble: str = "all"  # the default
+    precisions: dict[str, str] = field(default_factory=dict)  # the default on each back end that has one saved
+
+    @property
+    def upright(self) -> bool:
+        return self.clip == "corners"
+
+    @property
+    def graphs(self) -> str:
+        """One hash of both graphs, by which all that is derived from them is keyed."""
+        return digest("".join(self.files.get(name, "") for name in GRAPHS.values()).encode())
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, {"format": FORMAT, **asdict(self)})
 
 
 @dataclass(frozen=True)
@@ -74,19 +98,27 @@ class Bundle:
         """Create the folder, whole or not at all."""
         manifest = replace(manifest, files={name: digest(content) for name, content in files.items()})
         with staged(path) as draft:
-            write_json(draft / MANIFEST, {"format": FORMAT, **asdict(manifest)})
+            manifest.write(draft)
             for name, content in files.items():
                 (draft / name).write_bytes(content)
         return cls(path, manifest)
+
+    @property
+    def writable(self) -> bool:
+        return self.path != BUILTIN and os.access(self.path, os.W_OK)
+
+    def derived(self, name: str) -> list[Path]:
+        """Where a folder of things made from this bundle may be: in it, or in the cache. New ones go to the first."""
+        own, cache = self.path / name, user_cache() / self.manifest.graphs[:16] / name
+        return [own, cache] if self.writable else [cache, own]
+
+    def command(self, verb: str) -> str:
+        """The start of a command on this bundle."""
+        return f"diffdet {verb}" + ("" if self.path == BUILTIN else f" {shlex.quote(str(self.path))}")
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
 
     def read(self, name: str) -> bytes:
         """One of the bundle's files, checked against its hash."""
-        if not self.has(name):
-            raise DiffdetError(f"{self.path / name} is missing; copy or export the bundle again")
-        content = (self.path / name).read_bytes()
-        if digest(content) != self.manifest.files.get(name):
-            raise DiffdetError(f"{self.path / name} is damaged or was changed; copy or export the bundle again")
-        return content
+        return read_checked(self.path / name, self.manifest.files.get(name), "copy or export the bundle again")

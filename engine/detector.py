@@ -8,28 +8,37 @@ from pathlib import Path
 from typing import Any, TypeAlias, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from typing_extensions import Unpack
 
 from ..data.results import Detections
+from ..data.scenes import Pixels
 from ..errors import DiffdetError
 from .backend import Backend
 from .bundle import Bundle
 from .postprocess import to_detections
-from .sampling import MAX_BATCH, Job, Settings
+from .sampling import MAX_BATCH, Graphs, Job, Shape
 from .selection import best_backend, open_backend
-from .sources import Source, batches, load, read_ahead
+from .settings import Options, Settings
+from .sources import Source, Tile, batches, cut, join, load, read_ahead
 
 log = logging.getLogger(__name__)
-Result: TypeAlias = tuple[np.ndarray, Detections | DiffdetError]
+Result: TypeAlias = tuple[Pixels, Detections | DiffdetError]
+_Done: TypeAlias = list[tuple[Tile, Detections | DiffdetError]]
+
+
+def _unless_error(found: Any) -> Any:
+    if isinstance(found, DiffdetError):
+        raise found
+    return found
 
 
 class Detector:
-    """A bundle on one back end. Calls from several threads take turns.
+    """A bundle on one back end. Calls from several threads take turns. For their keywords, see `Options`.
 
     Args:
         model: a bundle's folder; by default the built-in model, for radar and thermal imagery.
-        backend: "tensorrt", "torch" or "onnxruntime"; by default the best one present.
-        precision: "fp32" or "fp16"; by default FP16 on a GPU and FP32 on a CPU.
+        backend: "tensorrt", "torch", "onnxruntime" or "simulator"; by default the best one present.
+        precision: "fp32", "fp16" or "int8"; by default the bundle's, else FP16 on a GPU and FP32 on a CPU.
     """
 
     def __init__(
@@ -38,7 +47,7 @@ class Detector:
         bundle = Bundle.open(model)
         self._manifest = bundle.manifest
         self.backend = backend or best_backend()
-        opened = open_backend(bundle, self.backend, precision)
+        opened = open_backend(bundle, self.backend, precision or self._manifest.precisions.get(self.backend))
         self.precision, self.device = opened.precision, opened.device
         self.family, self.classes = self._manifest.family, self._manifest.classes
         self._backend: Backend | None = opened
@@ -70,107 +79,134 @@ class Detector:
             with self._backend.active():
                 yield self._backend
 
-    def settings(
-        self,
-        *,
-        steps: int | None = None,
-        boxes: int | None = None,
-        seed: int = 0,
-        score: float = 0.3,
-        ensemble: str = "all",
-        noise: ArrayLike | None = None,
-    ) -> Settings:
-        """Check the options that every way of detecting takes, and fill in the bundle's defaults.
+    def settings(self, **options: Unpack[Options]) -> Settings:
+        """Check the options that every way of detecting takes, and fill in the bundle's defaults."""
+        if options.get("noise") is not None:
+            return Settings.of(self._manifest, options)
+        if not (latest := self._latest) or latest[0] != repr(options):
+            latest = self._latest = repr(options), Settings.of(self._manifest, options)
+        return latest[1]  # the same object, so its noise is neither drawn nor uploaded again
 
-        Args:
-            steps: DDIM steps.
-            boxes: noisy boxes per image.
-            seed: of the noise, which is the same for every image.
-            score: the lowest score returned; 0 gives all that survives NMS.
-            ensemble: "all" pools every step before NMS; "last" takes the last step alone.
-            noise: a standard-normal first draw to use instead of the seed's, shaped (boxes, ...).
-        """
-        key = repr((steps, boxes, seed, score, ensemble))
-        if noise is None and (latest := self._latest) and latest[0] == key:
-            return latest[1]  # the same object, so its noise is neither drawn nor uploaded again
-        first = None if noise is None else np.array(noise, np.float32, ndmin=1)
-        if boxes is None:
-            boxes = self._manifest.boxes if first is None else len(first)
-        steps = self._manifest.steps if steps is None else steps
-        settings = Settings(self._manifest, steps, boxes, seed, score, ensemble, first)
-        if noise is None:
-            self._latest = key, settings
-        return settings
-
-    def _start(self, images: Sequence[np.ndarray], settings: Settings) -> Callable[[], list[Result]]:
+    def _start(self, tiles: list[Tile], settings: Settings) -> Callable[[], _Done]:
+        if isinstance(error := tiles[0].pixels, DiffdetError):
+            return lambda: [(tiles[0], error)]
         with self._turn() as backend:
-            wait = backend.start(Job(images, settings))
+            wait = backend.start(Job([tile.pixels for tile in tiles], settings))
 
-        def finish() -> list[Result]:
+        def finish() -> _Done:
             with self._turn():
                 results = wait()
-            return [(image, to_detections(rows, image, settings)) for image, rows in zip(images, results, strict=True)]
+            return [(t, to_detections(rows, t.pixels, settings)) for t, rows in zip(tiles, results, strict=True)]
 
         return finish
 
-    @overload
-    def __call__(self, source: Source, **options: Any) -> Detections: ...  # type: ignore[overload-overlap]
+    def _run(self, groups: Iterable[list[Tile]], settings: Settings) -> Iterator[_Done]:
+        finish: Callable[[], _Done] = list
+        for group in groups:
+            # The next batch is on its way to the device while the last one runs.
+            previous, finish = finish, self._start(group, settings)
+            yield previous()
+            if group[-1].ends_batch:
+                yield finish()
+                finish = list
+        yield finish()
 
-    @overload
-    def __call__(self, source: Sequence[Source], **options: Any) -> list[Detections]: ...
-
-    def __call__(self, source: Source | Sequence[Source], **options: Any) -> Detections | list[Detections]:
-        """Detect in a file or an RGB array; a list gives a list. For the options, see `settings`."""
-        if not isinstance(source, list | tuple):
-            return self._start([load(source)], self.settings(**options))()[0][1]  # type: ignore[arg-type,return-value]
-        results = []
-        for _, found in self.stream(source, **options):
-            if isinstance(found, DiffdetError):
-                raise found
-            results.append(found)
-        return results
-
-    def stream(self, sources: Iterable[Source], batch: int | None = None, **options: Any) -> Iterator[Result]:
-        """Yield each image with its detections, in order, in constant memory.
-
-        An unreadable source yields an empty image and its error, and the rest go on.
-        `batch` images of one size run together; by default, as many as the back end was built for.
-        """
-        settings = self.settings(**options)
+    def _results(
+        self, images: Iterable[Any], settings: Settings, batch: int | None, advance: Callable[[float], object] | None
+    ) -> Iterator[Result]:
         with self._turn() as backend:
             limit = backend.batch if batch is None else batch
         if not 1 <= limit <= MAX_BATCH:
             raise DiffdetError(f"batch must be from 1 to {MAX_BATCH}, not {batch}")
-        finish: Callable[[], list[Result]] = list
-        for group in batches(read_ahead(sources), self._manifest.resize, limit):
-            # The next batch is on its way to the device while the last one runs.
-            previous = finish
-            if isinstance(group, DiffdetError):
-                finish = [(np.empty((0, 0, 3), np.uint8), group)].copy  # type: ignore[assignment]
-            else:
-                finish = self._start(group, settings)
-            yield from previous()
-        yield from finish()
+        parts: list[Any] = []
+        for done in self._run(
+            batches((t for image in images for t in cut(image, settings)), settings, limit), settings
+        ):
+            for tile, found in done:
+                parts.append(found)
+                if advance:
+                    advance(1 / len(tile.tiling))
+                if tile.last:
+                    yield tile.image, found if isinstance(found, DiffdetError) else join(parts, tile.tiling, settings)
+                    parts = []
 
-    def steps(self, source: Source, **options: Any) -> Iterator[Detections]:
-        """Yield the detections so far after every step. A step runs only when it is asked for."""
-        image, settings = load(source), self.settings(**options)
+    @overload
+    def __call__(self, source: Source, **options: Unpack[Options]) -> Detections: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, source: Sequence[Source], **options: Unpack[Options]) -> list[Detections]: ...
+
+    def __call__(self, source: Any, **options: Unpack[Options]) -> Detections | list[Detections]:
+        """Detect in a file, an array or a CUDA array; a list gives a list."""
+        if isinstance(source, list | tuple):
+            return [_unless_error(found) for _, found in self.stream(source, **options)]
+        settings = self.settings(**options)
+        ((_, found),) = self._results([load(source, settings.reading)], settings, None, None)
+        return _unless_error(found)
+
+    def stream(
+        self,
+        sources: Iterable[Source],
+        batch: int | None = None,
+        advance: Callable[[float], object] | None = None,
+        **options: Unpack[Options],
+    ) -> Iterator[Result]:
+        """Yield each image with its detections, in order, in constant memory.
+
+        An unreadable source yields an empty image and its error, and the rest go on. A very large file yields
+        a `Scene`, which is read where it is sliced. `batch` images or tiles of one size run together; by default,
+        as many as the back end was built for. After each tile, `advance` gets that tile's share of its image.
+        """
+        settings = self.settings(**options)
+        return self._results(read_ahead(sources, settings.reading), settings, batch, advance)
+
+    def steps(self, source: Source, **options: Unpack[Options]) -> Iterator[Detections]:
+        """Yield the detections so far after every step. A step runs only when it is asked for.
+
+        A tiled scene is the exception: all its steps run at once, since no tile's features are kept.
+        """
+        settings = self.settings(**options)
+        scene: list[list[Detections]] = []
+        for tile in cut(load(source, settings.reading), settings):
+            if len(tile.tiling) == 1:
+                yield from self._steps(_unless_error(tile.pixels), settings)
+                return
+            scene.append(list(self._steps(tile.pixels, settings)))
+        yield from (join(parts, tile.tiling, settings) for parts in zip(*scene, strict=True))
+
+    def _steps(self, pixels: np.ndarray, settings: Settings) -> Iterator[Detections]:
         with self._turn() as backend:
-            results = backend.steps(Job([image], settings))
+            results = backend.steps(Job([pixels], settings))
         try:
             for _ in range(settings.steps):
                 with self._turn():
                     rows = next(results)
-                yield to_detections(rows()[0], image, settings)
+                yield to_detections(rows()[0], pixels, settings)
         finally:
             with self._lock, backend.active():
                 del results  # frees its device memory while the device is current
 
+    def sweep(self, source: Source, variants: Sequence[Settings]) -> list[Detections]:
+        """The detections under each of several `settings`, from one run of the backbone. They tile as the first."""
+        scene = []
+        for tile in cut(load(source, variants[0].reading), variants[0]):
+            with self._turn() as backend:
+                scene.append(backend.sweep(_unless_error(tile.pixels), variants))
+        return [join(parts, tile.tiling, s) for parts, s in zip(zip(*scene, strict=True), variants, strict=True)]
+
     @contextmanager
-    def stages(self, source: Source, **options: Any) -> Iterator[dict[str, Callable[[], object]]]:
-        """For timing: a call for each stage of detecting in `source`, which does it and waits for it."""
+    def graphs(self, shape: Shape) -> Iterator[Graphs]:
+        """For checking: the two graphs themselves."""
         with self._turn() as backend:
-            stages = backend.stages(Job([load(source)], self.settings(**options)))
+            yield backend.graphs(shape)
+
+    @contextmanager
+    def stages(self, source: Source, **options: Unpack[Options]) -> Iterator[dict[str, Callable[[], object]]]:
+        """For timing: a call for each stage of detecting in the first tile, which does it and waits for it."""
+        settings = self.settings(**options)
+        pixels = _unless_error(next(cut(load(source, settings.reading), settings)).pixels)
+        with self._turn() as backend:
+            stages = backend.stages(Job([pixels], settings))
             try:
                 yield stages
             finally:

@@ -1,21 +1,41 @@
 """Whole frames as CUDA graphs: one upload, one launch for the backbone, every step and NMS, one download."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..plugins import native
+from . import gpu
 from .backend import Backend, T
 from .device import Device
+from .gpu_images import GpuImage
 from .postprocess import check_finite, suppress_each
-from .sampling import Graphs, Job, Settings, sample
+from .sampling import Graphs, Job, sample
+from .settings import Settings
 
 MAX_FRAMES = 8
 """Captures kept, least recently used out first. Each fixes its shapes and holds its own buffers."""
 
 _MAX_SOURCE_BYTES = 64 << 20  # a larger image is resized on the host, which saves uploading it
+
+
+def _resize_into(canvases: Any, images: Sequence[GpuImage], job: Job, device: Device) -> None:
+    rule = job.settings.manifest.resize
+    for index, image in enumerate(images):
+        sizes = *image.shape[:2], *rule.scaled(image.shape), *canvases.shape[1:3]
+        layout = image.pixel_bytes, image.bgr, rule.antialias
+        native.Resize(image.address, device.address(canvases[index]), image.pitch, *sizes, *layout).run(device.stream)
+
+
+def _on_gpu(job: Job) -> bool:
+    """Whether the caller's images are there already, and the kernel can read them. If so, they are waited for."""
+    if not (native.is_built() and isinstance(job.images[0], GpuImage)):
+        return False
+    for image in job.images:
+        gpu.await_image(image.address, image.stream)
+    return True
 
 
 class _Slot:
@@ -75,35 +95,29 @@ class Frame:
         if self._nms:
             self._nms.run(self._device.stream)
 
-    def _resizes_on_device(self, job: Job) -> bool:
-        return bool(self._nms) and all(image.nbytes <= _MAX_SOURCE_BYTES for image in job.images)
-
-    def _upload(self, job: Job, slot: _Slot) -> None:
-        if not self._resizes_on_device(job):
+    def _upload(self, job: Job, slot: _Slot) -> Sequence[GpuImage]:
+        """Returns the images that the resize kernel is to read; none where the host has resized them."""
+        if _on_gpu(job):
+            return job.images
+        if not self._nms or any(image.nbytes > _MAX_SOURCE_BYTES for image in job.images):
             shape = tuple(self._image.shape)
             self._device.upload(self._image, job.pixels(slot.pixels(int(np.prod(shape))).reshape(shape)))
-            return
-        staged, start = slot.pixels(sum(image.nbytes for image in job.images)), 0
-        if len(staged) > self._source.shape[0]:
+            return []
+        staged, mapped = slot.pixels(sum(image.nbytes for image in job.images)), gpu.shares_memory()
+        if not mapped and len(staged) > self._source.shape[0]:
             self._device.synchronize()  # an earlier job may still be reading the old buffer
             self._source = self._device.empty(staged.shape, np.uint8)
+        base, start, images = staged.ctypes.data if mapped else self._device.address(self._source), 0, []
         for image in job.images:
             part = slice(start, start := start + image.nbytes)
             np.copyto(staged[part].reshape(image.shape), image)
-            self._device.upload(self._source[part], staged[part])
-
-    def _resize(self, job: Job) -> None:
-        rule, source = job.settings.manifest.resize, self._device.address(self._source)
-        for index, image in enumerate(job.images):
-            sizes = *image.shape[:2], *rule.scaled(image.shape), *self._image.shape[1:3]
-            canvas = self._device.address(self._image[index])
-            native.Resize(source, canvas, 3 * image.shape[1], *sizes, 3, False, rule.antialias).run(self._device.stream)
-            source += image.nbytes
+            if not mapped:  # an integrated GPU reads the pinned memory where it is
+                self._device.upload(self._source[part], staged[part])
+            images.append(GpuImage(None, base + part.start, image.shape, 3 * image.shape[1], 3, False, 0))
+        return images
 
     def _prepare(self, job: Job, slot: _Slot) -> None:
-        self._upload(job, slot)
-        if self._resizes_on_device(job):
-            self._resize(job)
+        _resize_into(self._image, self._upload(job, slot), job, self._device)
         if not np.array_equal(sizes := job.sizes, self._uploaded_sizes):
             slot.sizes[:] = self._uploaded_sizes = sizes
             self._device.upload(self._size, slot.sizes)
@@ -134,12 +148,16 @@ class Frame:
 
         return finish
 
-    def transfers(self, job: Job) -> dict[str, Callable[[], None]]:
+    def transfers(self, job: Job) -> dict[str, Callable[[], object]]:
         """What a frame enqueues besides the graphs, stage by stage."""
         slot = self._free[-1]
-        stages = {"upload": lambda: self._upload(job, slot), "download": lambda: self._download(slot)}
-        if (nms := self._nms) and self._resizes_on_device(job):
-            stages |= {"resize": lambda: self._resize(job), "NMS": lambda: nms.run(self._device.stream)}
+        stages: dict[str, Callable[[], object]] = {
+            "upload": lambda: self._upload(job, slot),
+            "download": lambda: self._download(slot),
+        }
+        if (nms := self._nms) and (images := self._upload(job, slot)):
+            stages["resize"] = lambda: _resize_into(self._image, images, job, self._device)
+            stages["NMS"] = lambda: nms.run(self._device.stream)
         return stages
 
 
@@ -167,6 +185,13 @@ class CapturingBackend(Backend):
 
     def start(self, job: Job) -> Callable[[], list[np.ndarray]]:
         return self._frame(job).start(job)
+
+    def pixels(self, graphs: Graphs, job: Job) -> Any:
+        if not _on_gpu(job):
+            return super().pixels(graphs, job)
+        canvases = self._device.empty((*job.shape[:3], 3), np.uint8)
+        _resize_into(canvases, job.images, job, self._device)
+        return canvases
 
     def _waited(self, enqueue: Callable[[], object]) -> Callable[[], object]:
         def run() -> None:

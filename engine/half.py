@@ -3,11 +3,12 @@
 A strongly typed TensorRT engine computes each node in the type of its inputs, so the graph decides.
 The network is every layer with weights, pooling, and whatever lies on a path between those. The
 image before its normalisation, the time tables, box decoding and the DDIM update lie on
-no such path. Normalisations do, but stay in FP32, since their sums of squares overflow first.
+no such path. Normalisations do, but stay in FP32, since their sums of squares overflow first. So does
+every node that touches a tensor which calibration saw come near FP16's limit.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import onnx
@@ -15,7 +16,9 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..errors import DiffdetError
 
-_LAYERS = {"Conv", "Gemm", "MatMul"}
+LAYERS = {"Conv", "Gemm", "MatMul"}
+_QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
+_HALF_QUANTISERS_OPSET = 19
 _ALWAYS_FP32 = {"LayerNormalization"}
 _FLOAT, _HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 
@@ -41,19 +44,28 @@ def _reach(start: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> 
     return seen
 
 
-def _network(graph: onnx.GraphProto, floats: set[str]) -> set[int]:
+def float_tensors(graph: onnx.GraphProto) -> set[str]:
+    """The FP32 tensors of a graph whose types have been inferred."""
+    described = (*graph.input, *graph.output, *graph.value_info)
+    weights = {tensor.name for tensor in graph.initializer if tensor.data_type == _FLOAT}
+    return {info.name for info in described if info.type.tensor_type.elem_type == _FLOAT} | weights
+
+
+def network(graph: onnx.GraphProto) -> set[int]:
     """The indices of the nodes to run in FP16."""
     nodes = graph.node
+    quantisers = {i for i, node in enumerate(nodes) if node.op_type in _QUANTISERS}
+    floats = float_tensors(graph) | {nodes[i].output[0] for i in quantisers}
     maker = {name: i for i, node in enumerate(nodes) for name in node.output if name in floats}
     users = defaultdict(list)
     for i, node in enumerate(nodes):
         for name in floats.intersection(_data_inputs(node)):
             users[name].append(i)
-    layers = {i for i, node in enumerate(nodes) if node.op_type in _LAYERS or node.domain}
+    layers = {i for i, node in enumerate(nodes) if node.op_type in LAYERS or node.domain}
     after = _reach(layers, lambda i: (user for name in nodes[i].output for user in users[name]))
     ends = layers | {maker[output.name] for output in graph.output if _is_map(output.name)}
     before = _reach(ends, lambda i: (maker[name] for name in _data_inputs(nodes[i]) if name in maker))
-    return {i for i in after & before if nodes[i].op_type not in _ALWAYS_FP32}
+    return {i for i in after & before if nodes[i].op_type not in _ALWAYS_FP32} | quantisers
 
 
 def widen_weights(graph: onnx.GraphProto) -> None:
@@ -69,19 +81,29 @@ def narrow(tensor: TensorProto, name: str) -> TensorProto:
     """An FP32 initialiser in FP16."""
     values = numpy_helper.to_array(tensor)
     if (abs(values[np.isfinite(values)]) > np.finfo(np.float16).max).any():
-        raise DiffdetError(f"the weight {tensor.name} does not fit in FP16; use the precision fp32")
+        raise DiffdetError(f"the weight {tensor.name} does not fit in FP16; run 'diffdet calibrate', or use fp32")
     return numpy_helper.from_array(values.astype(np.float16), name)
 
 
-def cast_to_half(graph: onnx.GraphProto) -> None:
-    """Rewrite `graph`, which must have the types of all its tensors, in place."""
+def load(content: bytes) -> onnx.ModelProto:
+    """A stored graph, with FP32 weights and the types of all its tensors."""
+    model = onnx.load_from_string(content)
+    widen_weights(model.graph)
+    return onnx.shape_inference.infer_shapes(model, strict_mode=True)
+
+
+def cast_to_half(model: onnx.ModelProto, wide: Collection[str] = ()) -> None:
+    """Rewrite a model from `load` in place. The tensors named in `wide` stay in FP32."""
+    graph, wide = model.graph, set(wide)
+    if any(node.op_type in _QUANTISERS for node in graph.node):
+        for opset in (*model.opset_import, *(own for function in model.functions for own in function.opset_import)):
+            opset.version = opset.version if opset.domain else _HALF_QUANTISERS_OPSET
     weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == _FLOAT}
-    described = (*graph.input, *graph.output, *graph.value_info)
-    floats = {info.name for info in described if info.type.tensor_type.elem_type == _FLOAT} | weights.keys()
-    network = _network(graph, floats)
-    halves = {name for i in network for name in graph.node[i].output if name in floats}
+    floats = float_tensors(graph)
+    narrowed = {i for i in network(graph) if wide.isdisjoint([*graph.node[i].input, *graph.node[i].output])}
+    halves = {name for i in narrowed for name in graph.node[i].output if name in floats}
     for info in (*graph.input, *graph.output):
-        if _is_map(info.name):
+        if _is_map(info.name) and info.name not in wide:
             info.type.tensor_type.elem_type = _HALF
             halves.add(info.name)
 
@@ -101,11 +123,14 @@ def cast_to_half(graph: onnx.GraphProto) -> None:
 
     for index, node in enumerate(graph.node):
         if node.op_type != "Shape":
-            data = set(_data_inputs(node)) if index in network else set()
+            data = set(_data_inputs(node)) if index in narrowed else set()
             node.input[:] = [typed(name, name in data) for name in node.input]
-        if node.op_type == "Cast" and node.output[0] in halves:
+        if node.op_type == "Cast" and index in narrowed:
             node.attribute[0].i = _HALF
         nodes.append(node)
+        if index not in narrowed and (name := node.output[0]) in halves:  # a map that is made in FP32
+            node.output[0] = f"{name}.made"
+            nodes.append(helper.make_node("Cast", [node.output[0]], [name], to=_HALF))
 
     used = {name for node in nodes for name in node.input}
     rewritten = onnx.GraphProto(node=nodes, initializer=[t for t in graph.initializer if t.name in used])

@@ -1,32 +1,42 @@
 """The graphs on a CPU, through ONNX Runtime."""
 
+import os
 from collections.abc import Mapping
 
 import numpy as np
 import onnxruntime
 
+from ..errors import DiffdetError
 from .backend import Backend
 from .sampling import Graphs, Shape, Step
 
 
-class _Session:
-    def __init__(self, graph: bytes) -> None:
+class Session:
+    def __init__(self, graph: bytes, fuse: bool = True) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         # The two graphs take turns, and a spinning thread of one would hold up the other.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse)))
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            options.intra_op_num_threads = int(threads)
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+        self.inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
 
     def __call__(self, **tensors: np.ndarray) -> dict[str, np.ndarray]:
-        results = self._session.run(None, {name: tensors[name] for name in self._inputs})
+        results = self._session.run(None, {name: tensors[name] for name in self.inputs})
         return dict(zip(self._outputs, results, strict=True))
 
 
 class OnnxRuntimeBackend(Backend):
-    def __init__(self, backbone: bytes, head: bytes) -> None:
-        self._backbone, self._head = _Session(backbone), _Session(head)
+    def __init__(self, backbone: bytes, head: bytes, precision: str = "fp32", fuse: bool = True) -> None:
+        """Without `fuse`, Q/DQ nodes run as they are written, and not as integer kernels."""
+        self._backbone, self._head = Session(backbone, fuse), Session(head, fuse)
+        self.precision = precision
+        for name, session, wanted in (("backbone", self._backbone, "image"), ("head", self._head, "noise")):
+            if wanted not in session.inputs:
+                raise DiffdetError(f"the {name} graph has no input '{wanted}', so it is another graph; export again")
 
     def graphs(self, shape: Shape) -> Graphs:
         return self

@@ -5,12 +5,12 @@ import numpy as np
 from ..data.results import Detections
 from ..errors import DiffdetError
 from ..geometry import le90, nms
-from .sampling import Settings
+from .settings import Settings
 
 
 def check_finite(*arrays: np.ndarray) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
-        raise DiffdetError("the model's output is not finite; if it ran in FP16, use the precision fp32")
+        raise DiffdetError("the model's output is not finite; if it ran in FP16, run 'diffdet calibrate' or use fp32")
 
 
 def suppress(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.ndarray:

@@ -6,6 +6,7 @@ rounding error can swap two of them and so hand each the other's noise.
 """
 
 import io
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,20 +31,23 @@ class Tolerance(NamedTuple):
 
 
 TOLERANCES = {"fp32": Tolerance(1e-3, 0.01, 0.02, 0.02), "fp16": Tolerance(0.02, 0.15, 0.25, 0.15)}
+TOLERANCES["int8"] = TOLERANCES["fp16"]  # beyond twice the errors that calibration simulated
 
 
-def _run(graphs: Graphs, given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _run(graphs: Graphs, given: dict[str, np.ndarray]) -> Iterator[tuple[str, str, np.ndarray]]:
+    """Each output's graph, name and values. The head runs only when its first is asked for."""
     image, size, state, noise, coefficients = (
         graphs.put(given[name]) for name in ("image", "size", "state", "noise", "coefficients")
     )
     features = dict(graphs.backbone(image, size))
-    results = {name: graphs.get(tensor).astype(np.float32) for name, tensor in features.items()}
-    for name in results.keys() - {"conditions"}:
-        results[name] = results[name].ravel()[np.linspace(0, results[name].size - 1, _SAMPLED).astype(int)]
+    for name, tensor in features.items():
+        values = graphs.get(tensor).astype(np.float32)
+        sampled = values.ravel()[np.linspace(0, values.size - 1, _SAMPLED).astype(int)]
+        yield "backbone", name, values if name == "conditions" else sampled
     if "conditions" in given:
         features["conditions"] = graphs.put(given["conditions"])
-    step = graphs.head({**features, "size": size}, state, noise, coefficients, False)
-    return {**results, **{name: graphs.get(tensor) for name, tensor in step._asdict().items()}}
+    for name, tensor in graphs.head({**features, "size": size}, state, noise, coefficients, False)._asdict().items():
+        yield "head", name, graphs.get(tensor)
 
 
 def record(graphs: Graphs, manifest: Manifest) -> bytes:
@@ -58,7 +62,7 @@ def record(graphs: Graphs, manifest: Manifest) -> bytes:
         "coefficients": ddim_coefficients(2)[0],
     }
     file = io.BytesIO()
-    np.savez_compressed(file, **given, **_run(graphs, given))  # type: ignore[arg-type]
+    np.savez_compressed(file, **given, **{name: values for _, name, values in _run(graphs, given)})  # type: ignore[arg-type]
     return file.getvalue()
 
 
@@ -81,16 +85,24 @@ def _error(name: str, got: np.ndarray, wanted: np.ndarray, limits: Tolerance) ->
     return float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted)), limits.features
 
 
-def check(graphs: Graphs, probe: bytes, precision: str, subject: str) -> dict[str, float]:
-    """Refuse `graphs` unless they reproduce the recorded probe. Returns each output's error."""
+def measure(graphs: Graphs, probe: bytes, precision: str) -> Iterator[tuple[str, str, float, float]]:
+    """Each output's graph, name, distance from the recorded probe, and tolerance."""
     recorded = dict(np.load(io.BytesIO(probe)))
+    for graph, name, got in _run(graphs, recorded):
+        yield graph, name, *_error(name, got, recorded.get(name, np.zeros(0)), TOLERANCES[precision])
+
+
+def check(
+    graphs: Graphs, probe: bytes, precision: str, subject: str, expected: Mapping[str, float] | None = None
+) -> dict[str, float]:
+    """Refuse `graphs` unless they reproduce the recorded probe. Returns each output's error."""
     errors = {}
-    for name, got in _run(graphs, recorded).items():
-        errors[name], limit = _error(name, got, recorded[name], TOLERANCES[precision])
-        if not errors[name] <= limit:
-            remedy = "use the precision fp32" if precision != "fp32" else "use another back end, and report this"
+    for graph, name, error, limit in measure(graphs, probe, precision):
+        errors[name] = error
+        if not error <= (limit := limit + 2 * (expected or {}).get(name, 0)):
+            remedy = "use another back end, and report this" if precision == "fp32" else "calibrate, or use fp32"
             raise DiffdetError(
-                f"{subject} disagrees with FP32 on the probe image: '{name}' is off by {errors[name]:.3g}, "
-                f"where {limit} is allowed; {remedy}"
+                f"{subject} disagrees with FP32 on the probe image: the {graph}'s '{name}' is off by {error:.3g}, "
+                f"where {limit:.3g} is allowed; {remedy}"
             )
     return errors

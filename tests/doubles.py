@@ -135,8 +135,8 @@ class DataType(enum.Enum):
     FLOAT, HALF, UINT8 = np.float32, np.float16, np.uint8
 
 
-def compile_graph_double(graph, precision, profile, plugins):
-    return json.dumps(profile).encode() + b"\n" + lower(graph, precision, plugins=False).SerializeToString(), 0
+def compile_graph_double(graph, precision, profile, plugins, wide):
+    return json.dumps(profile).encode() + b"\n" + lower(graph, precision, False, wide).SerializeToString(), 0
 
 
 class EngineDouble:
@@ -147,7 +147,10 @@ class EngineDouble:
         batch, boxes, size = json.loads(header)
         model = onnx.load_from_string(graph)
         self._gpu, self._largest = gpu, input_shapes(model, Shape(batch, size, size, boxes))
-        self._session = onnxruntime.InferenceSession(graph)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        self._session = onnxruntime.InferenceSession(graph, options)
         # Outputs first: nothing promises an order.
         tensors = [*model.graph.output, *model.graph.input]
         self._types = {t.name: onnx.helper.tensor_dtype_to_np_dtype(t.type.tensor_type.elem_type) for t in tensors}

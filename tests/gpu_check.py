@@ -45,6 +45,11 @@ GROUPS = [
         and find_spec("onnxsim")
         and [*BENCH, "--backend", "tensorrt", "--job", "reference"]
     },
+    {
+        "reference-int8": HAS_TENSORRT
+        and find_spec("onnxsim")
+        and [*BENCH, "--backend", "tensorrt", "--job", "reference", "--precision", "int8"]
+    },
 ]
 DEADLINE = time.monotonic() + 570
 

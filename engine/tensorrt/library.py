@@ -2,10 +2,10 @@
 
 import functools
 import importlib
-import os
 from dataclasses import dataclass
 from typing import Any
 
+from ...data.files import user_cache
 from ...errors import DiffdetError, installed
 from ...plugins import native
 from .. import gpu
@@ -45,12 +45,23 @@ class Library:
         if registry.get_creator(*identity) is None:
             raise DiffdetError(f"{self.name} cannot load {native.LIBRARY}; reinstall diffdet with TENSORRT_ROOT set")
 
+    def timing_cache(self) -> str | None:
+        """The file of measured kernels that all builds on this GPU share. TensorRT-RTX measures none."""
+        if self.rtx:
+            return None
+        path = user_cache() / "timing" / f"{digest(f'{self.name} {gpu.gpu_name()}'.encode())[:16]}.cache"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return str(path)
+
     def builder_config(self, profile: Any) -> Any:
         """Polygraphy's configuration. It leaves TF32 off, so FP32 means FP32."""
         if not self.rtx:
             from polygraphy.backend.trt import CreateConfig
 
-            return CreateConfig(profiles=[profile])
+            # TensorRT would take all of the memory, which on a Jetson is the system's too.
+            board = gpu.first_gpu() if gpu.shares_memory() else None
+            limits = {self.module.MemoryPoolType.WORKSPACE: board.memory // 8} if board else None
+            return CreateConfig(profiles=[profile], memory_pool_limits=limits, load_timing_cache=self.timing_cache())
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
         # Without a GPU it builds for every RTX architecture.
@@ -75,9 +86,10 @@ def library() -> Library:
     """TensorRT if it is installed, else TensorRT-RTX."""
     rtx = not installed("tensorrt")
     if rtx and not installed("tensorrt_rtx"):
-        raise DiffdetError("TensorRT is not installed; in diffdet's folder, run: pip install '.[tensorrt]'")
-    if rtx:
-        os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"  # read when Polygraphy is first imported
+        raise DiffdetError("TensorRT is not installed; 'diffdet doctor' gives the command for this machine")
+    from polygraphy import config
+
+    config.USE_TENSORRT_RTX = rtx  # read when its TensorRT back end is first imported
     found = Library(importlib.import_module("tensorrt_rtx" if rtx else "tensorrt"), rtx)
     if not rtx and tuple(map(int, found.module.__version__.split(".")[:2])) < OLDEST:
         raise DiffdetError(f"{found.name} is too old; install TensorRT 10.3 or later")

@@ -1,23 +1,26 @@
 """Rewrites a bundle's portable graph into the one that TensorRT parses."""
 
+from collections.abc import Collection
+
 import onnx
 from onnx import helper, inliner
 
 from ...plugins import native
-from ..half import cast_to_half, widen_weights
+from ..half import cast_to_half, load
 from ..sampling import Shape
 
 DENSE = "Dense"
 """Ends the name of a function's twin that does without the operator RoiAlign, which TensorRT-RTX lacks."""
 
 
-def lower(graph: bytes, precision: str, plugins: bool) -> onnx.ModelProto:
-    """Set the precision, and leave the parser no choice between a plugin and a function's body."""
-    model = onnx.load_from_string(graph)
-    widen_weights(model.graph)
-    if precision == "fp16":
-        model = onnx.shape_inference.infer_shapes(model, strict_mode=True)
-        cast_to_half(model.graph)
+def lower(graph: bytes, precision: str, plugins: bool, wide: Collection[str] = ()) -> onnx.ModelProto:
+    """Set the precision, and leave the parser no choice between a plugin and a function's body.
+
+    For INT8, `graph` has its Q/DQ nodes, and the rest of the network is in FP16.
+    """
+    model = load(graph)
+    if precision != "fp32":
+        cast_to_half(model, wide)
     if not plugins:
         defined = {function.name for function in model.functions}
         for node in plugin_nodes(model):

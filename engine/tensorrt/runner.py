@@ -9,12 +9,13 @@ import numpy as np
 from ...errors import DiffdetError
 from .. import gpu, probe
 from ..bundle import GRAPHS, PROBE, Bundle
+from ..calibrated import Variant
 from ..frames import CapturingBackend
 from ..sampling import Graphs, Shape, Step
 from .builder import build
 from .device import Buffer, CudaDevice
 from .library import library
-from .store import Engines, Profile, Record
+from .store import Engines, Profile, Record, building
 
 _DTYPES = {"FLOAT": np.float32, "HALF": np.float16}
 
@@ -145,14 +146,16 @@ class TensorRtBackend(CapturingBackend):
         return build(self._bundle, self.precision, wanted.profile, self._plugins)
 
     def _load(self, shape: Shape, base: Profile) -> _Loaded:
-        stored = self._find(shape, base)
-        self.forget()
-        self._loaded = None  # frees the old engines first
-        loaded = _Loaded(stored, self._cuda)
-        if self.device not in stored.record.checked_on:
-            subject = f"the {self.precision} engine on {self.device}"
-            probe.check(_Graphs(loaded), self._bundle.read(PROBE), self.precision, subject)
-            stored.mark_checked(self.device)
+        with building(self._bundle):
+            stored = self._find(shape, base)
+            self.forget()
+            self._loaded = None  # frees the old engines first
+            loaded = _Loaded(stored, self._cuda)
+            if self.device not in stored.record.checked_on:
+                subject = f"the {self.precision} engine on {self.device}"
+                expected = Variant(self._bundle, self.precision).probe_errors
+                probe.check(_Graphs(loaded), self._bundle.read(PROBE), self.precision, subject, expected)
+                stored.mark_checked(self.device)
         self._loaded, self.batch = loaded, loaded.profile.batch
         return loaded
 

@@ -2,16 +2,17 @@
 
 import json
 import os
-import shlex
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ...data.files import user_cache, write_bytes, write_json
-from ...errors import DiffdetError
+from filelock import FileLock
+
+from ...data.files import write_bytes, write_json
 from ...geometry.resize import padded
 from .. import gpu, probe
-from ..bundle import BUILTIN, GRAPHS, Bundle, digest
+from ..bundle import GRAPHS, Bundle, digest, read_checked
+from ..calibrated import Variant
 from ..sampling import Shape
 from .library import library
 
@@ -41,7 +42,7 @@ class Profile(NamedTuple):
 class Record:
     """The fields up to `profile` are the cache's key."""
 
-    graphs: str  # a hash of both
+    graphs: str  # a hash of both, and of what calibration changed in them
     precision: str
     tensorrt: str
     plugins: str | None  # None where pooling was inlined
@@ -54,7 +55,7 @@ class Record:
     @classmethod
     def wanted(cls, bundle: Bundle, precision: str, profile: Profile, plugins: bool) -> "Record":
         """The key of the engines that this machine would build."""
-        graphs = digest("".join(bundle.manifest.files.get(name, "") for name in GRAPHS.values()).encode())
+        graphs = Variant(bundle, precision).key
         return cls(graphs, precision, library().name, library().plugins if plugins else None, gpu.gpu_name(), profile)
 
     @property
@@ -67,10 +68,11 @@ class Record:
         return replace(self, gpu=self.gpu or wanted.gpu, profile=wanted.profile).stem == wanted.stem
 
 
-def _folders(bundle: Bundle) -> list[Path]:
-    """Where engines are looked for. New ones go to the first."""
-    own, cache = bundle.path / "engines", user_cache() / "engines"
-    return [own, cache] if bundle.path != BUILTIN and os.access(bundle.path, os.W_OK) else [cache, own]
+def building(bundle: Bundle) -> FileLock:
+    """Processes take turns to find, build and load a bundle's engines, so none sees another's half-written pair."""
+    folder = bundle.derived("engines")[0]
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder.resolve() / ".lock", is_singleton=True)
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Engines:
     @classmethod
     def save(cls, bundle: Bundle, record: Record, plans: dict[str, bytes]) -> "Engines":
         files = {graph: digest(plan) for graph, plan in plans.items()}
-        engines = cls(bundle, _folders(bundle)[0], replace(record, files=files))
+        engines = cls(bundle, bundle.derived("engines")[0], replace(record, files=files))
         for graph, plan in plans.items():
             write_bytes(engines.path(graph), plan)
         engines._write(engines.record)  # last, so a record never names files that are not there yet
@@ -91,7 +93,7 @@ class Engines:
     @classmethod
     def stored(cls, bundle: Bundle) -> list["Engines"]:
         found = []
-        for path in (path for folder in _folders(bundle) for path in sorted(folder.glob("*.json"))):
+        for path in (path for folder in bundle.derived("engines") for path in sorted(folder.glob("*.json"))):
             try:
                 fields = json.loads(path.read_bytes())
                 record = Record(
@@ -112,14 +114,10 @@ class Engines:
     def command(self) -> str:
         """The command that builds these engines again."""
         limits = " ".join(f"--max-{name} {limit}" for name, limit in self.record.profile._asdict().items())
-        bundle = "" if self.bundle.path == BUILTIN else f" {shlex.quote(str(self.bundle.path))}"
-        return f"diffdet build{bundle} --precision {self.record.precision} {limits}"
+        return f"{self.bundle.command('build')} --precision {self.record.precision} {limits}"
 
     def read(self, graph: str) -> bytes:
-        path = self.path(graph)
-        if not path.is_file() or digest(plan := path.read_bytes()) != self.record.files.get(graph):
-            raise DiffdetError(f"the engine {path} is missing or damaged; run: {self.command}")
-        return plan
+        return read_checked(self.path(graph), self.record.files.get(graph), f"run: {self.command}")
 
     def mark_checked(self, gpu_name: str) -> None:
         if os.access(self.folder, os.W_OK):  # otherwise the probe runs at every start

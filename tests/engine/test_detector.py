@@ -9,8 +9,9 @@ from diffdet import Detector, DiffdetError
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.bundle import BUILTIN, Bundle
 from diffdet.engine.postprocess import suppress
-from diffdet.engine.sampling import Job, Settings
+from diffdet.engine.sampling import Job
 from diffdet.engine.selection import open_backend
+from diffdet.engine.settings import Settings
 from diffdet.geometry import iou
 from diffdet.plugins import native
 from hypothesis import given
@@ -51,7 +52,9 @@ def test_seeded_by_default_and_unaffected_by_what_ran_before(detector):
 
 def test_noise_replaces_the_first_draw(detector):
     noise = detector.settings(seed=5, boxes=30).noise[0]
-    np.testing.assert_array_equal(detector(SCENE, noise=noise).boxes, detector(SCENE, seed=5, boxes=30).boxes)
+    np.testing.assert_array_equal(
+        detector(SCENE, noise=noise, steps=1).boxes, detector(SCENE, seed=5, boxes=30, steps=1).boxes
+    )
 
 
 @pytest.mark.parametrize("name", ["onnxruntime", "torch"])
@@ -113,7 +116,7 @@ def test_a_stream_that_refills_one_buffer(detector):
 
 def test_boxes_are_in_pixels_of_the_original_image(detector):
     scene, ships = radar_scene(128, 1024)
-    found = detector(scene.repeat(2, 0).repeat(2, 1))
+    found = detector(scene.repeat(2, 0).repeat(2, 1), tile=0)
     assert iou(ships * [2, 2, 2, 2, 1], found.boxes).max(1).min() > 0.5
 
 
@@ -133,6 +136,10 @@ def test_odd_sizes(detector, shape):
         {"score": math.nan},
         {"ensemble": "first"},
         {"steps": 100, "boxes": 4000},
+        {"tile": 10},
+        {"overlap": 600},
+        {"bands": (1, 2)},
+        {"levels": (5, 5)},
         {"noise": np.zeros((10, 4))},
         {"noise": np.full((10, 8, 2), np.nan)},
     ],
@@ -142,7 +149,7 @@ def test_impossible_options(detector, options):
         detector(SCENE, **options)
 
 
-@pytest.mark.parametrize("image", [SCENE / 255, SCENE[None], SCENE[:0], SCENE.transpose(2, 0, 1), None])
+@pytest.mark.parametrize("image", [SCENE > 9, SCENE[None], SCENE[:0], SCENE.transpose(2, 0, 1), None])
 def test_impossible_images(detector, image):
     with pytest.raises(DiffdetError, match="an image must be"):
         detector(image)

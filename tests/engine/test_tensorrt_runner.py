@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import doubles
+import numpy as np
 import pytest
 from diffdet import Detector, DiffdetError
 from diffdet.data.simulation import radar_scene
@@ -143,23 +145,23 @@ def test_the_probe_runs_once_for_each_gpu(double, bundle_copy):
 
 @pytest.mark.parametrize(("graph", "output"), [("backbone", "p[234]"), ("head", "scores|boxes")])
 def test_an_engine_that_disagrees_is_refused_every_time(double, bundle_copy, monkeypatch, graph, output):
-    def miscompile(content, precision, profile, plugins):
+    def miscompile(content, precision, profile, plugins, wide):
         model = doubles.onnx.load_from_string(content)
         if any(tensor.name == "image" for tensor in model.graph.input) == (graph == "backbone"):
             for node in model.graph.node:
                 node.op_type = "Abs" if node.op_type == "Relu" else node.op_type
-        return doubles.compile_graph_double(model.SerializeToString(), precision, profile, plugins)
+        return doubles.compile_graph_double(model.SerializeToString(), precision, profile, plugins, wide)
 
     monkeypatch.setattr(builder, "compile_graph", miscompile)
     for _ in range(2):
-        with pytest.raises(DiffdetError, match=f"disagrees with FP32 on the probe image: '({output})'"):
+        with pytest.raises(DiffdetError, match=f"disagrees with FP32 on the probe image: the {graph}'s '({output})'"):
             open_detector(bundle_copy, "fp16")
 
 
 def test_a_damaged_engine_names_the_command(double, bundle_copy):
     open_detector(bundle_copy)
     next(bundle_copy.glob("engines/head*")).write_bytes(b"damaged")
-    with pytest.raises(DiffdetError, match=r"head.*damaged; run: diffdet build .* --precision fp32"):
+    with pytest.raises(DiffdetError, match=r"head.*damaged.*; run: diffdet build .* --precision fp32"):
         open_detector(bundle_copy)
 
 
@@ -179,3 +181,75 @@ def test_stale_engines_are_rebuilt(double, bundle_copy):
     open_detector(bundle_copy)
     versions = {json.loads(path.read_text())["tensorrt"] for path in bundle_copy.glob("engines/*.json")}
     assert versions == {"TensorRT 10.3.0", "TensorRT 11.0.0"}
+
+
+class CudaArrayDouble:
+    """Host memory that describes itself as a CUDA array, which the kernels' host twins can read."""
+
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, {**array.__array_interface__, "stream": 5}
+
+
+@pytest.fixture
+def awaited(monkeypatch):
+    streams = []
+    monkeypatch.setattr(gpu, "await_image", lambda address, stream: streams.append(stream))
+    return streams
+
+
+def test_gpu_images_are_read_where_they_lie(double, library, reference, awaited):
+    detector, wanted = open_detector(), reference(SCENES[0])
+    bgra = np.pad(SCENES[0][..., ::-1], ((0, 0), (0, 9), (0, 1)))[:, :-9]  # with a pitch
+    detector(SCENES[1])
+    double.log.clear()
+    assert_same(detector(CudaArrayDouble(bgra), bands=(3, 2, 1)), wanted)
+    assert double.log.count("upload") == 1 and awaited == [5]  # the noise of the new settings
+    *_, last = detector.steps(CudaArrayDouble(SCENES[0]))
+    assert_same(last, wanted)
+    assert_same(detector(CudaArrayDouble(SCENES[0]), tile=128), reference(SCENES[0], tile=128))
+    with pytest.raises(DiffdetError, match="need a GPU back end"):
+        reference(CudaArrayDouble(SCENES[0]))
+    with pytest.raises(DiffdetError, match="side by side"):
+        detector(CudaArrayDouble(SCENES[0][:, ::2]))
+
+
+def test_a_gpu_camera_may_refill_its_buffer(double, library, reference, awaited):
+    buffer = CudaArrayDouble(SCENES[0].copy())
+    camera = (np.copyto(buffer.array, scene) or buffer for scene in SCENES)
+    for scene, (_, found) in zip(SCENES, list(open_detector().stream(camera)), strict=True):
+        assert_same(found, reference(scene))
+
+
+def test_an_integrated_gpu_needs_no_upload(double, library, reference, monkeypatch):
+    monkeypatch.setattr(gpu, "shares_memory", lambda: True)
+    detector = open_detector()
+    detector(SCENES[0])
+    double.log.clear()
+    assert_same(detector(SCENES[1]), reference(SCENES[1]))
+    assert double.log == ["resize", "launch", "download", "synchronize"]
+
+
+def test_a_sweep_shares_one_run_of_the_backbone(double, reference):
+    detector = open_detector()
+    options = [{"steps": steps, "boxes": boxes} for steps in (1, 2) for boxes in (20, 40)]
+    double.log.clear()
+    for found, own in zip(detector.sweep(SCENES[0], [detector.settings(**o) for o in options]), options, strict=True):
+        assert_same(found, reference(SCENES[0], **own))
+    assert double.log.count("execute") == 1 + 6
+
+
+def test_int8_engines_are_checked_against_the_simulated_errors(double, calibrated_copy):
+    assert len(open_detector(calibrated_copy, "int8")(SCENES[0]))
+    shutil.rmtree(calibrated_copy / "engines")
+    record = calibrated_copy / "calibrated" / "calibration.json"
+    record.write_text(json.dumps({**json.loads(record.read_text()), "probe_errors": {}}))
+    with pytest.raises(DiffdetError, match="int8 engine on GPU double disagrees"):
+        open_detector(calibrated_copy, "int8")
+
+
+def test_those_who_open_a_bundle_at_once_build_it_once(double, bundle_copy, monkeypatch):
+    built = []
+    monkeypatch.setattr(builder, "compile_graph", lambda *own: built.append(1) or doubles.compile_graph_double(*own))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: open_detector(bundle_copy), range(3)))
+    assert len(built) == 2

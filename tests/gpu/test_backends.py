@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 from diffdet import Detector
-from diffdet.benchmarks.accuracy import evaluate
 from diffdet.data.labels import read_dataset
 from diffdet.data.simulation import radar_scene
+from diffdet.engine import gpu, probe
+from diffdet.engine.selection import runnable
 from diffdet.errors import installed
 from diffdet.plugins import native
-from support import assert_same, write_dataset
+from support import ap50, assert_same, write_dataset
 
 pytestmark = pytest.mark.gpu
 SCENES = [radar_scene(256, 384, seed)[0] for seed in range(3)]
@@ -53,9 +54,38 @@ def test_fp16_keeps_its_accuracy(detectors, tmp_path):
     """On the labelled folders in DIFFDET_CHECK_DATA, separated as in PATH, or on simulated scenes."""
     folders = os.environ.get("DIFFDET_CHECK_DATA") or str(write_dataset(tmp_path, count=40))
     for folder in folders.split(os.pathsep):
-        single, half = (evaluate(detector, read_dataset(Path(folder))).ap50 for detector in detectors)
+        single, half = (ap50(detector, read_dataset(Path(folder))) for detector in detectors)
         print(f"\n{folder}, {detectors[0].backend}: AP50 {single:.2f} in FP32, {half:.2f} in FP16")
         assert single > 50 and half == pytest.approx(single, abs=0.3)
+
+
+def test_cuda_arrays_are_read_in_place_beside_torch(detectors):
+    import torch
+
+    tensor = torch.from_numpy(SCENES[0]).cuda()
+    for detector in detectors:
+        assert_same(detector(tensor.flip(2), bands=(3, 2, 1)), detector(SCENES[0]))
+        assert_same(detector(tensor[:200, 30:], tile=128), detector(SCENES[0][:200, 30:], tile=128))
+    assert int(tensor.sum()) == SCENES[0].sum()
+
+
+def test_opening_and_closing_leaks_no_gpu_memory(detectors):
+    def cycle(count):
+        for _ in range(count):
+            with Detector(None, detectors[1].backend, "fp16") as detector:
+                detector(SCENES[0])
+        with detectors[1].graphs(probe.SHAPE):
+            return gpu.memory_in_use()
+
+    assert -cycle(3) + cycle(20) < 64 << 20
+
+
+def test_int8_and_every_other_precision_pass_verify_on_tensorrt(cli, calibrated_copy):
+    if not runnable()["tensorrt"]:
+        pytest.skip("needs TensorRT and pycuda")
+    code, out, err = cli("verify", calibrated_copy, "--backend", "tensorrt")
+    print(out)
+    assert code == 0, err
 
 
 def test_torch_without_the_native_library(reference, monkeypatch):

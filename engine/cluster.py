@@ -1,0 +1,166 @@
+"""Spreads files, and the tiles of scenes, over the workers of a Dask cluster."""
+
+import functools
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from distributed import Client, KilledWorker, LocalCluster, get_worker
+
+from ..data.images import open_image
+from ..data.results import Detections
+from ..data.sources import absolute
+from ..errors import DiffdetError, first_line
+from ..geometry.tiles import Window
+from . import gpu
+from .bundle import Bundle
+from .detector import Detector, Result
+from .settings import AS_IT_IS, Options, Settings
+from .sources import NO_IMAGE, join
+
+_TILES_PER_TASK, _TASKS_PER_WORKER = 8, 4
+_PATIENCE = 60  # seconds, for the scheduler and for the first worker
+_OPENING = threading.Lock()
+
+
+class _Model(NamedTuple):
+    path: Path | None
+    graphs: str
+    backend: str | None
+    precision: str | None
+    gpus: tuple[str, ...]  # for our own workers to share out
+
+
+@functools.lru_cache(1)
+def _open(model: _Model) -> Detector:
+    if model.gpus:  # before this process first calls CUDA
+        os.environ["CUDA_VISIBLE_DEVICES"] = model.gpus[int(get_worker().name) % len(model.gpus)]
+    if Bundle.open(model.path).manifest.graphs != model.graphs:
+        raise DiffdetError("a worker has another model; install the same diffdet, and share the bundle's folder")
+    return Detector(model.path, model.backend, model.precision)
+
+
+def _detector(model: _Model) -> Detector:
+    """This worker's one detector."""
+    with _OPENING:
+        return _open(model)
+
+
+def _describe(model: _Model) -> tuple[str, str, str]:
+    detector = _detector(model)
+    return detector.backend, detector.precision, str(detector)
+
+
+@functools.lru_cache(1)
+def _scene(path: Path, reading: Any, _run: str) -> Any:
+    """Kept between tasks, so that a worker decodes or measures a scene once."""
+    return open_image(path, reading)
+
+
+def _detect(model: _Model, run: str, path: Path, windows: list[Window], options: Options) -> Any:
+    detector = _detector(model)
+    try:
+        scene = _scene(path, detector.settings(**options).reading, run)
+        plain: Options = {**options, **AS_IT_IS}
+        return detector([scene[window] for window in windows] if windows else [scene], **plain)
+    except DiffdetError as error:
+        return error
+
+
+def _gpus() -> tuple[str, ...]:
+    if not (found := gpu.first_gpu()):
+        return ()
+    return tuple(os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(found.visible)))).split(","))
+
+
+class Cluster:
+    """Streams files as a `Detector` does. `workers` is a scheduler's address, or a number of local processes."""
+
+    def __init__(self, workers: int | str, model: Path | None, backend: str | None, precision: str | None) -> None:
+        self._manifest = Bundle.open(model).manifest
+        self.classes = self._manifest.classes
+        with ExitStack() as stack:
+            target = stack.enter_context(self._start(workers)) if isinstance(workers, int) else workers
+            try:
+                self._client = stack.enter_context(Client(target, timeout=_PATIENCE, set_as_default=False))
+                self._client.wait_for_workers(1, _PATIENCE)
+            except (OSError, ValueError) as error:
+                raise DiffdetError(f"no Dask worker answers at {workers} ({first_line(error)}); start one") from error
+            gpus = _gpus() if isinstance(workers, int) else ()
+            self._model = _Model(model and absolute(model), self._manifest.graphs, backend, precision, gpus)
+            # One worker settles the defaults, so that all compute alike.
+            self.backend, self.precision, self._about = self._client.submit(_describe, self._model, pure=False).result()
+            self._model = self._model._replace(backend=self.backend, precision=self.precision)
+            self._stack = stack.pop_all()
+
+    @staticmethod
+    def _start(workers: int) -> LocalCluster:
+        """A scheduler runs whatever it is sent, so ours listens only here, and only to our own certificate."""
+        threads = str(max(1, (os.cpu_count() or 1) // workers))
+        return LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            security=True,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            worker_dashboard_address=None,
+            memory_limit=None,
+            silence_logs=logging.CRITICAL,
+            env={"OMP_NUM_THREADS": threads},
+        )
+
+    def __str__(self) -> str:
+        return f"{self._about}, on Dask"
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _tasks(self, paths: Iterable[Path], settings: Settings, options: Options) -> Iterator[tuple[Any, Any, bool]]:
+        """Each task's scene, its future or its error, and whether it is the scene's last."""
+        for path in paths:
+            try:
+                scene = open_image(path, settings.reading)
+            except DiffdetError as error:
+                yield NO_IMAGE, error, True
+                continue
+            windows = settings.tiling(scene.shape).windows()
+            for start in range(0, len(windows), _TILES_PER_TASK):
+                share = windows[start : start + _TILES_PER_TASK] if len(windows) > 1 else []
+                task = functools.partial(_detect, self._model, self._client.id, absolute(path), share, options)
+                yield scene, self._client.submit(task, pure=False), start + _TILES_PER_TASK >= len(windows)
+
+    def _ahead(self, tasks: Iterator[tuple[Any, Any, bool]]) -> Iterator[tuple[Any, Any, bool]]:
+        """Keep every worker busy, and no more submitted than that needs."""
+        waiting: deque[tuple[Any, Any, bool]] = deque()
+        for task in tasks:
+            waiting.append(task)
+            while len(waiting) > _TASKS_PER_WORKER * max(1, len(self._client.nthreads())):
+                yield waiting.popleft()
+        yield from waiting
+
+    def stream(self, sources: Iterable[Path], advance: Callable[[float], object], **options: Any) -> Iterator[Result]:
+        """Dask gives a lost worker's tasks to another, and the noise is seeded, so the result is the same."""
+        chosen = Options(**options)  # type: ignore[typeddict-item]
+        settings, parts, failure = Settings.of(self._manifest, chosen), list[Detections](), None
+        for scene, task, last in self._ahead(self._tasks(sources, settings, chosen)):
+            try:
+                found = task if isinstance(task, DiffdetError) else task.result()
+            except KilledWorker:
+                found = DiffdetError(f"{scene.path} ended several workers in turn; give them more memory")
+            if isinstance(found, DiffdetError):
+                failure = failure or found
+            else:
+                parts += found
+                advance(len(found) / len(settings.tiling(scene.shape)))
+            if last:
+                yield (NO_IMAGE, failure) if failure else (scene, join(parts, settings.tiling(scene.shape), settings))
+                parts, failure = [], None

@@ -1,0 +1,71 @@
+"""The detector inside other programs."""
+
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from diffdet import Detector
+from diffdet.data.simulation import radar_scene
+
+SCENES = [radar_scene(128, 128 * (1 + seed % 2), seed)[0] for seed in range(16)]
+
+
+def test_eight_threads_give_the_serial_results():
+    with Detector() as detector:
+
+        def detect(seed):
+            return detector(SCENES[seed], seed=seed, steps=1 + seed % 3, boxes=40, score=0).boxes
+
+        with ThreadPoolExecutor(8) as pool:
+            for seed, boxes in enumerate(pool.map(detect, range(16))):
+                np.testing.assert_array_equal(boxes, detect(seed))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_200_cycles_of_opening_and_closing_leak_nothing():
+    def cycle(count):
+        closed = []  # so that only `close` can have freed anything
+        for _ in range(count):
+            with Detector(backend="onnxruntime") as detector:
+                detector([SCENES[0][:32, :32]], boxes=4, steps=1)
+            closed.append(detector)
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return resident, threading.active_count(), len(list(Path("/proc/self/fd").iterdir()))
+
+    gc.collect()
+    before, after = cycle(10), cycle(200)
+    assert after[0] < before[0] + 60 and after[1] <= before[1] and after[2] <= before[2]
+
+
+def test_import_has_no_side_effects(tmp_path):
+    code = """
+import logging, os, sys, threading
+before = dict(os.environ)
+import diffdet
+assert dict(os.environ) == before and not {"numpy", "cv2"} & sys.modules.keys()
+diffdet.Detector
+assert threading.active_count() == 1 and not logging.root.handlers and not logging.getLogger("diffdet").handlers
+assert not {"torch", "pycuda", "cuda", "tensorrt", "matplotlib"} & sys.modules.keys()
+assert sys.modules["diffdet.engine.gpu"].first_gpu.cache_info().misses == 0
+"""
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True)
+    assert (run.returncode, run.stdout, run.stderr) == (0, b"", b"") and not list(tmp_path.iterdir())
+
+
+def test_a_fresh_process_loads_a_moved_bundle_with_no_environment(calibrated_copy, tmp_path):
+    moved = shutil.move(calibrated_copy, tmp_path / "elsewhere")
+    code = "import diffdet, numpy, sys; diffdet.Detector(sys.argv[1], 'onnxruntime', 'int8')(numpy.ones((9, 9)))"
+    assert subprocess.run([sys.executable, "-c", code, moved], env={}, cwd=tmp_path).returncode == 0
+
+
+def test_a_misspelt_option_is_named():
+    with pytest.raises(TypeError, match="no option 'step'"):
+        Detector()(SCENES[0], step=2)

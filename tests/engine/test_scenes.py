@@ -1,0 +1,64 @@
+"""Whole scenes through the detector and the commands."""
+
+import json
+
+import numpy as np
+import pytest
+from diffdet import Detector, DiffdetError, Scene
+from diffdet.data.simulation import radar_scene
+from diffdet.geometry import iou
+from support import assert_same, peak_mb, write_dataset, write_geotiff
+
+SCENE, SHIPS = radar_scene(256, 1536)
+
+
+@pytest.fixture(scope="module")
+def detector():
+    return Detector(backend="onnxruntime")
+
+
+@pytest.mark.parametrize("tile", [None, 256])
+def test_each_ship_of_a_scene_is_found_once(detector, tile):
+    found = detector(SCENE, tile=tile)
+    assert len(found) == len(SHIPS) and iou(SHIPS, found.boxes).max(1).min() > 0.5
+    assert (np.diff(found.scores) <= 0).all()
+
+
+def test_batches_steps_and_sweeps_tile_alike(detector):
+    scene, options = SCENE[:128, :400], {"tile": 128, "steps": 2, "boxes": 40}
+    wanted, shares = detector(scene, **options), []
+    for _, found in detector.stream([scene, scene], batch=3, advance=shares.append, **options):
+        assert_same(found, wanted)
+    assert len(shares) == 8 and sum(shares) == pytest.approx(2)
+    assert_same(list(detector.steps(scene, **options))[1], wanted)
+    assert_same(detector.sweep(scene, [detector.settings(**options)])[0], wanted)
+
+
+def test_a_scene_that_fails_midway_spoils_no_other(detector):
+    class FailingScene(Scene):
+        shape = SCENE.shape
+
+        def __getitem__(self, window):
+            if window[1].start > 300:
+                raise DiffdetError("damaged")
+            return SCENE[window]
+
+    (_, failure), (_, found) = detector.stream([FailingScene(), SCENE[:, :256]], tile=256, boxes=40)
+    assert str(failure) == "damaged"
+    assert_same(found, detector(SCENE[:, :256], boxes=40))
+
+
+def test_memory_does_not_grow_with_the_tiles(tmp_path):
+    # A double of the model, which finds nothing at once, leaves the reading, batching and merging to be measured.
+    double = "from diffdet.engine.backend import *; Backend.start = lambda *_: lambda: [np.zeros((0, 7), 'f')]"
+
+    def peak(height):
+        samples = np.broadcast_to(np.uint16(700), (height, 5500, 1))
+        return peak_mb("detect", write_geotiff(tmp_path / "a.tif", samples, tiled=True, compress="zstd"), first=double)
+
+    assert peak(20_000) < peak(4000) + 40 < 500
+
+
+def test_eval_takes_whole_scenes(cli, tmp_path):
+    assert cli("eval", write_dataset(tmp_path / "set", 1, 512), "--tile", 256, "--json", tmp_path / "ap.json")[0] == 0
+    assert json.loads((tmp_path / "ap.json").read_text())["ap50"] > 90
