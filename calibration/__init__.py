@@ -1,1 +1,1 @@
-"""Reserved for INT8 ranges and Q/DQ placement, which diffdet does not have yet."""
+"""Ranges, Q/DQ placement and what must stay in floating point, on ONNX."""

@@ -1,6 +1,12 @@
 """Comparisons with the recordings in ../shared/parity, at the tolerances of its README."""
 
 import numpy as np
+from diffdet.calibration.layers import Layers
+from diffdet.calibration.observer import Observer
+from diffdet.calibration.placement import place
+from diffdet.engine.bundle import GRAPHS
+from diffdet.engine.sampling import Job, sample
+from diffdet.engine.settings import Settings
 from diffdet.engine.tensorrt.builder import compile_graph
 from diffdet.engine.tensorrt.store import Profile
 from diffdet.errors import installed
@@ -63,3 +69,14 @@ def noise_in_our_rows(recording):
 def compile_in_fp16(graph, boxes=4000):
     needs(installed("tensorrt_rtx"), "TensorRT-RTX")
     return compile_graph(graph, "fp16", Profile(1, boxes, 1024), plugins=False)[0]
+
+
+def compile_in_int8(bundle, image, graphs):
+    """The sizes of engines with every block in INT8, by ranges from one step on one image."""
+    needs(installed("tensorrt_rtx"), "TensorRT-RTX")
+    layers = {name: Layers(name, bundle.read(file)) for name, file in GRAPHS.items()}
+    observer, job = Observer(layers), Job([image], Settings(bundle.manifest, 1, 20))
+    list(sample(observer, job.pixels(), job.sizes, job.noise, job.settings.coefficients))
+    for name in graphs:
+        graph = place(layers[name], observer.graphs[name].limits("max"), (), cpu=False)
+        yield len(compile_graph(graph, "int8", Profile(1, 4000, 1024), plugins=False)[0])

@@ -10,16 +10,17 @@ import pytest
 import torch
 from diffdet import Detector, DiffdetError
 from diffdet.data.images import read_image, resize
-from diffdet.engine.bundle import GRAPHS, Bundle
+from diffdet.engine.bundle import Bundle
 from diffdet.engine.postprocess import suppress, to_detections
-from diffdet.engine.sampling import Job, Settings, sample
+from diffdet.engine.sampling import Job, sample
 from diffdet.engine.selection import open_backend
+from diffdet.engine.settings import Settings
 from diffdet.export.bundling import export_checkpoint
 from diffdet.geometry.diffusion import ddim_coefficients
 from diffdet.models import coders
 from diffdet.models.checkpoint import Checkpoint
 from diffdet.models.pooling import box_levels
-from recordings import as_boxes, assert_map, box_errors, canvas_of, compile_in_fp16, matched_share, noise_in_our_rows
+from recordings import as_boxes, assert_map, box_errors, canvas_of, compile_in_int8, matched_share, noise_in_our_rows
 
 FAMILIES = {
     "rediffdet_baseline_r50": "rediffdet-baseline",
@@ -158,10 +159,10 @@ def test_one_step_through_the_detector_then_other_settings(case):
             detector(strip, steps=2)
 
 
-def test_tensorrt_compiles_the_head(case):
-    # The backbones are all ResNet-50, so the two pyramids are compiled once each.
-    for graph in ["head"] + ["backbone"] * (case.name in ("rediffdet_baseline_r50", "diffusiondet_r50")):
-        assert len(compile_in_fp16(case.bundle.read(GRAPHS[graph]))) > 40e6
+def test_tensorrt_compiles_the_graphs_in_int8(case):
+    # The rest of an INT8 graph is in FP16, so this covers both. The two pyramids are compiled once each.
+    graphs = ["head"] + ["backbone"] * (case.name in ("rediffdet_baseline_r50", "diffusiondet_r50"))
+    assert min(compile_in_int8(case.bundle, case.image[:40], graphs)) > 20e6
 
 
 def test_the_baselines_coders_at_their_clamps(ops):

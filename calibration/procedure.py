@@ -1,0 +1,169 @@
+"""From unlabelled images to a stored calibration: ranges, overflows, and the blocks that INT8 would harm."""
+
+import itertools
+import logging
+import tempfile
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..data.drawing import write_picture
+from ..data.images import open_image
+from ..data.progress import progress
+from ..data.simulation import radar_scene
+from ..engine import probe
+from ..engine.agreement import Agreement, compare, dithered
+from ..engine.backend import Backend
+from ..engine.bundle import GRAPHS, PROBE, Bundle
+from ..engine.calibrated import Calibration, Variant, int8_file
+from ..engine.onnxruntime_backend import OnnxRuntimeBackend
+from ..engine.sampling import Job, sample
+from ..engine.settings import Options, Settings
+from ..engine.simulator import simulate
+from ..engine.sources import cut
+from ..errors import DiffdetError
+from .layers import Layers
+from .observer import Observer, Watched
+from .placement import place
+
+log = logging.getLogger(__name__)
+FEWEST, MOST_HELD_OUT = 8, 32
+_STEPS = (1, 2, 3, 4, 5, 8)  # images take these in turn, so the head meets timesteps from 999 down to 124
+
+
+def _tiles(paths: Sequence[Path], settings: Settings) -> Iterator[np.ndarray]:
+    for path in paths:
+        for tile in cut(open_image(path, settings.reading), settings):
+            if isinstance(tile.pixels, DiffdetError):
+                raise tile.pixels
+            yield tile.pixels
+
+
+def _observe(observer: Observer, paths: Sequence[Path], settings: Settings) -> list[np.ndarray]:
+    """Watch real DDIM runs on most of the tiles. Returns the others, which are spread evenly among them."""
+    total = sum(len(settings.tiling(open_image(path, settings.reading).shape)) for path in paths)
+    if total < FEWEST:
+        raise DiffdetError(f"{total} images are too few to calibrate on; give at least {FEWEST}, and better 200")
+    steps = itertools.cycle(sorted({*_STEPS, settings.steps}) if settings.manifest.timesteps else [1])
+    held_out: list[np.ndarray] = []
+    used, every = 0, max(4, total // MOST_HELD_OUT)
+    for pixels in progress(_tiles(paths, settings), "measuring ranges", total):
+        if (pixels == pixels[0, 0]).all():
+            continue
+        used += 1
+        if used % every == 2 and len(held_out) < MOST_HELD_OUT:
+            held_out.append(pixels.copy())
+            continue
+        job = Job([pixels], replace(settings, steps=next(steps), seed=used, ensemble="last"))
+        deque(sample(observer, job.pixels(), job.sizes, job.noise, job.settings.coefficients), 0)
+    if used < FEWEST:
+        raise DiffdetError(f"{total - used} of the {total} images are blank; give at least {FEWEST} real ones")
+    return held_out
+
+
+class Trials:
+    """Tries sets of floating-point blocks on the held-out images."""
+
+    def __init__(self, layers: dict[str, Layers], watched: dict[str, Watched], method: str, settings: Settings) -> None:
+        self._layers, self._settings = layers, settings
+        self._limits = {name: own.limits(method) for name, own in watched.items()}
+        self.wide = {name: own.wide() for name, own in watched.items()}
+        # Per frame at the bundle's own number of steps.
+        runs = {name: own.runs / (settings.steps if name == "head" else 1) for name, own in watched.items()}
+        self._macs = {(name, node): n / runs[name] for name, own in watched.items() for node, n in own.macs.items()}
+        self.blocks = [block for own in layers.values() for block in own.blocks]
+
+    def overflowing(self) -> list[str]:
+        """The blocks that touch a tensor too large for FP16, in which an engine holds its scales."""
+
+        def touched(layers: Layers, block: str) -> set[str]:
+            nodes = [*layers.blocks[block], *(add for add, _ in layers.residuals(layers.blocks[block]))]
+            return {tensor for node in nodes for tensor in (*node.input, *node.output)}
+
+        return [b for name, own in self._layers.items() for b in own.blocks if touched(own, b) & set(self.wide[name])]
+
+    def share(self, kept: Collection[str]) -> float:
+        chosen = [(name, node.output[0]) for name, own in self._layers.items() for node in own.chosen(kept)]
+        return sum(self._macs[key] for key in chosen) / sum(self._macs.values())
+
+    def graphs(self, kept: Collection[str], cpu: bool) -> dict[str, bytes]:
+        return {name: place(own, self._limits[name], kept, cpu) for name, own in self._layers.items()}
+
+    def backend(self, kept: Collection[str], cpu: bool) -> OnnxRuntimeBackend:
+        graphs = self.graphs(kept, cpu)
+        if cpu:
+            return OnnxRuntimeBackend(graphs["backbone"], graphs["head"], "int8")
+        return simulate({name: (graph, self.wide[name]) for name, graph in graphs.items()}, "int8")
+
+
+def _fewest_kept(
+    trials: Trials, images: list[np.ndarray], settings: Settings, fp32: Backend, tolerance: float
+) -> tuple[list[str], float]:
+    """The most harmful blocks, as few as bring the loss within tolerance for TensorRT and for a CPU; and that loss."""
+    reference = [fp32.detect(image, settings) for image in images]
+    chance = compare(reference, [fp32.detect(dithered(image), settings) for image in images])
+
+    def agreement(kept: Collection[str], cpu: bool, count: int = len(images)) -> Agreement:
+        backend = trials.backend(kept, cpu)
+        return compare(reference[:count], [backend.detect(image, settings) for image in images[:count]])
+
+    def loss(kept: list[str]) -> float:
+        first = agreement(kept, cpu=True).loss(chance)
+        return first if first > tolerance else max(first, agreement(kept, cpu=False).loss(chance))
+
+    forced = trials.overflowing()
+    if (lost := loss(forced)) <= tolerance:
+        return forced, lost
+    log.info("with all blocks in INT8, %.1f%% of the detections are lost; measuring each block", lost)
+    free = [block for block in trials.blocks if block not in forced]
+    harm = {
+        block: agreement(set(trials.blocks) - {block}, True, MOST_HELD_OUT // 4).drift
+        for block in progress(free, "measuring blocks", len(free), "block")
+    }
+    ranked, losses = forced + sorted(free, key=lambda block: -harm[block]), {}
+    low, high, reach = len(forced), len(ranked), 1  # `low` blocks are too few, and `high` enough
+    while high - low > 1:
+        count = min(low + reach, (low + high) // 2)
+        losses[count] = loss(ranked[:count])
+        low, high, reach = (low, count, reach) if losses[count] <= tolerance else (count, high, 2 * reach)
+    return ranked[:high], losses.get(high, 0.0)
+
+
+def calibrate(bundle: Bundle, paths: Sequence[Path], method: str, tolerance: float, options: Options) -> Calibration:
+    """Nothing is written until all has been measured."""
+    Calibration.place(bundle)
+    settings = Settings.of(bundle.manifest, {**options, "score": 0})
+    contents = {name: bundle.read(file) for name, file in GRAPHS.items()}
+    layers = {name: Layers(name, content) for name, content in contents.items()}
+    observer = Observer(layers)
+    held_out = _observe(observer, paths, settings)
+    trials, observed = Trials(layers, observer.graphs, method, settings), observer.graphs["backbone"].runs
+    del observer
+    kept, lost = _fewest_kept(trials, held_out, settings, OnnxRuntimeBackend(*contents.values()), tolerance)  # type: ignore[arg-type]
+    errors = probe.measure(trials.backend(kept, cpu=False), bundle.read(PROBE), "int8")
+    calibration = Calibration(
+        graphs=bundle.manifest.graphs,
+        method=method,
+        images=observed,
+        held_out=len(held_out),
+        loss=lost,
+        kept=kept,
+        int8_share=trials.share(kept),
+        wide=trials.wide,
+        probe_errors={name: float(error) for _, name, error, _ in errors if np.isfinite(error)},
+    )
+    files = {int8_file(name, cpu): graph for cpu in (False, True) for name, graph in trials.graphs(kept, cpu).items()}
+    return calibration.write(bundle, files)
+
+
+def calibrate_for_timing(path: Path) -> None:
+    """Put all of a benchmark's model in INT8, once. Its weights are random, so it has no accuracy to keep."""
+    if not Variant(bundle := Bundle.open(path), "int8").folder:
+        with tempfile.TemporaryDirectory() as folder:
+            paths = [Path(folder, f"{seed}.png") for seed in range(FEWEST)]
+            for seed, image in enumerate(paths):
+                write_picture(image, radar_scene(128, 1024, seed)[0])
+            calibrate(bundle, paths, "max", 100, {"boxes": 100})
