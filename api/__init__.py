@@ -8,10 +8,19 @@ from .errors import DiffdetError
 if TYPE_CHECKING:
     from . import geometry
     from .data.results import Detections
+    from .data.scenes import Scene
+    from .data.video import Video
     from .engine.detector import Detector
+    from .engine.settings import Options
 
-__all__ = ["Detections", "Detector", "DiffdetError", "geometry"]
-_HOMES = {"Detections": ".data.results", "Detector": ".engine.detector"}
+__all__ = ["Detections", "Detector", "DiffdetError", "Options", "Scene", "Video", "geometry"]
+_HOMES = {
+    "Detections": ".data.results",
+    "Detector": ".engine.detector",
+    "Options": ".engine.settings",
+    "Scene": ".data.scenes",
+    "Video": ".data.video",
+}
 
 
 def __getattr__(name: str) -> Any:

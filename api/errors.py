@@ -1,7 +1,27 @@
 """The one exception that diffdet raises for problems that its user can put right."""
 
+import numbers
 import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+
+_TORCH = ("torch", "torchvision", "timm", "safetensors")
+EXTRAS = {
+    "torch": _TORCH,
+    "train": (*_TORCH, "e2cnn"),
+    "export": (*_TORCH, "onnxscript", "onnxsim"),
+    "tensorrt": ("pycuda", "cuda"),
+    "jetson": ("pycuda", "cuda"),
+    "geo": ("rasterio",),
+    "dask": ("distributed", "cryptography"),
+    "supervision": ("supervision",),
+}
+"""The modules that each extra brings. TensorRT itself has several editions, so `engine.tensorrt` looks for it."""
+
+_WARNING_FILTERS = threading.RLock()  # they belong to the process
 
 
 class DiffdetError(Exception):
@@ -13,10 +33,28 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
-def require(purpose: str, extra: str, *modules: str) -> None:
-    """Refuse, naming the extra to install, unless the optional `modules` are present."""
-    if missing := [name for name in modules if not installed(name)]:
-        raise DiffdetError(f"{purpose} needs {', '.join(missing)}; in diffdet's folder, run: pip install '.[{extra}]'")
+def check_whole(name: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise DiffdetError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drop a library's warnings about things that diffdet checks itself."""
+    with _WARNING_FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def install_command(extra: str) -> str:
+    """pip adds an extra's packages to the installed diffdet, wherever that came from."""
+    return f"pip install 'diffdet[{extra}]'"
+
+
+def require(purpose: str, extra: str) -> None:
+    """Refuse, naming the extra to install, unless its modules are present."""
+    if missing := [name for name in EXTRAS[extra] if not installed(name)]:
+        raise DiffdetError(f"{purpose} needs {', '.join(missing)}; run: {install_command(extra)}")
 
 
 def installed(module: str) -> bool:

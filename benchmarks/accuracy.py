@@ -1,18 +1,22 @@
-"""Average precision of a detector on labelled images."""
+"""Average precision of detections against labelled images."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from ..data.labels import Sample
+from ..data.progress import progress
 from ..data.results import Detections
 from ..engine.detector import Detector
 from ..errors import DiffdetError
+from ..geometry.boxes import from_hulls, hulls
 from ..geometry.precision import average_precision, judge
+
+THRESHOLDS = np.arange(50, 100, 5) / 100
+METRICS = {"ap50": "AP50", "ap75": "AP75", "map": "mAP"}
 
 
 @dataclass(frozen=True)
@@ -20,64 +24,93 @@ class ClassAccuracy:
     objects: int
     ap50: float
     ap75: float
+    map: float  # the mean over IoU 0.5, 0.55, ... 0.95
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """In percent, by the area rule. Classes without objects stay out of the means."""
+    """In percent. Classes without objects stay out of the mean."""
 
+    rule: str
     classes: dict[str, ClassAccuracy]
-    unknown: dict[str, int]  # labelled objects of classes that the model lacks
 
     @property
-    def ap50(self) -> float:
-        return float(np.mean([c.ap50 for c in self.classes.values()]))
+    def mean(self) -> ClassAccuracy:
+        means = {metric: float(np.mean([getattr(c, metric) for c in self.classes.values()])) for metric in METRICS}
+        return ClassAccuracy(sum(c.objects for c in self.classes.values()), **means)
 
-    @property
-    def ap75(self) -> float:
-        return float(np.mean([c.ap75 for c in self.classes.values()]))
-
-    def __str__(self) -> str:
-        total = ClassAccuracy(sum(c.objects for c in self.classes.values()), self.ap50, self.ap75)
-        rows = [*self.classes.items(), ("mean", total)]
-        width = max(5, *(len(name) for name, _ in rows))
-        lines = [f"{'class':<{width}}  objects    AP50    AP75  (area rule)"]
-        lines += [f"{name:<{width}}  {c.objects:7}  {c.ap50:6.2f}  {c.ap75:6.2f}" for name, c in rows]
-        if self.unknown:
-            lines.append(
-                "not scored, as the model lacks them: " + ", ".join(f"{k} ({n})" for k, n in self.unknown.items())
-            )
-        return "\n".join(lines)
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self.mean), **asdict(self)}
 
 
-def score(samples: Sequence[Sample], results: Sequence[Detections], classes: tuple[str, ...]) -> Accuracy:
-    """Score each image's detections against its labels, ignoring difficult objects."""
+def table(accuracies: Sequence[Accuracy], titles: Sequence[str]) -> str:
+    """Results on one dataset, side by side."""
+    columns = [[*own.classes.values(), own.mean] for own in accuracies]
+    names = [*accuracies[0].classes, "mean"]
+    width = max(5, *map(len, names))
+    lines = [
+        " " * (width + 9) + "".join(f"{title:>25}" for title in titles),
+        f"{'class':<{width}}  objects" + "     AP50    AP75     mAP" * len(columns),
+    ]
+    for name, *row in zip(names, *columns, strict=True):
+        figures = "".join(f"{c.ap50:9.2f}{c.ap75:8.2f}{c.map:8.2f}" for c in row)
+        lines.append(f"{name:<{width}}  {row[0].objects:7}{figures}")
+    return "\n".join(lines)
+
+
+def unknown_classes(samples: Sequence[Sample], classes: tuple[str, ...]) -> dict[str, int]:
+    """Counts the labelled objects of classes that the model lacks. Refuses a dataset that has no others."""
     labels = [sample.labels(classes) for sample in samples]
-    scored = {}
-    for label, name in enumerate(classes):
-        truths = [(s.boxes[own == label], s.difficult[own == label]) for s, own in zip(samples, labels, strict=True)]
-        if objects := sum(int((~difficult).sum()) for _, difficult in truths):
-            scores = np.concatenate([found.scores[found.labels == label] for found in results])
-            boxes = [found.boxes[found.labels == label] for found in results]
-            verdicts = (
-                np.concatenate([judge(found, *truth, threshold) for found, truth in zip(boxes, truths, strict=True)])
-                for threshold in (0.5, 0.75)
-            )
-            scored[name] = ClassAccuracy(objects, *(100 * average_precision(scores, v, objects) for v in verdicts))
-    known = {name.lower() for name in classes}
-    return Accuracy(scored, dict(Counter(name for s in samples for name in s.names if name not in known)))
-
-
-def evaluate(detector: Detector, samples: Sequence[Sample], **sampling: Any) -> Accuracy:
-    """Run `detector` over the samples, keeping every score, and measure it."""
-    if not any(((s.labels(detector.classes) >= 0) & ~s.difficult).any() for s in samples):
+    unknown = Counter(s.names[i] for s, own in zip(samples, labels, strict=True) for i in np.flatnonzero(own < 0))
+    if not any(((own >= 0) & ~sample.difficult).any() for sample, own in zip(samples, labels, strict=True)):
         raise DiffdetError(
-            f"no labelled object is one of the model's classes ({', '.join(detector.classes)}); check --model"
+            f"no labelled object ({', '.join(list(unknown)[:20]) or 'there are none'}) is one of the model's classes "
+            f"({', '.join(classes[:20])}); check --model"
         )
-    results = []
-    stream = detector.stream([sample.image for sample in samples], score=0, **sampling)
-    for _, found in tqdm(stream, total=len(samples), disable=None, leave=False):
-        if isinstance(found, DiffdetError):
-            raise found
-        results.append(found)
-    return score(samples, results, detector.classes)
+    return dict(unknown)
+
+
+def upright(samples: Sequence[Sample]) -> list[Sample]:
+    """The labels as an upright model should find them."""
+    return [replace(sample, boxes=from_hulls(hulls(sample.boxes))) for sample in samples]
+
+
+class Scorer:
+    """Judges images one at a time, and keeps only the verdicts. Difficult objects are ignored."""
+
+    def __init__(self, classes: tuple[str, ...]) -> None:
+        self._classes, self._objects = classes, np.zeros(len(classes), int)
+        self._judged: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+
+    def add(self, sample: Sample, found: Detections) -> None:
+        labels = sample.labels(self._classes)
+        self._objects += np.bincount(labels[(labels >= 0) & ~sample.difficult], minlength=len(self._classes))
+        for label in np.unique(found.labels):
+            own, true = found.labels == label, labels == label
+            verdicts = judge(found.boxes[own], sample.boxes[true], sample.difficult[true], THRESHOLDS)
+            self._judged[label].append((found.scores[own], verdicts))
+
+    def result(self, rule: str = "area") -> Accuracy:
+        scored = {}
+        for label in np.flatnonzero(self._objects).tolist():
+            judged = self._judged[label] or [(np.zeros(0), np.zeros((len(THRESHOLDS), 0)))]
+            (scores, verdicts), count = map(np.hstack, zip(*judged, strict=True)), int(self._objects[label])
+            each = [100 * average_precision(scores, row, count, rule) for row in verdicts]
+            scored[self._classes[label]] = ClassAccuracy(count, each[0], each[5], float(np.mean(each)))
+        return Accuracy(rule, scored)
+
+
+def score(samples: Sequence[Sample], results: Sequence[Detections], rules: Sequence[str] = ("area",)) -> list[Accuracy]:
+    scorer = Scorer(results[0].classes)
+    for sample, found in zip(samples, results, strict=True):
+        scorer.add(sample, found)
+    return [scorer.result(rule) for rule in rules]
+
+
+def detect_all(detector: Detector, sources: Sequence[Any], **options: Any) -> Iterator[Detections]:
+    """Every score is kept, as AP needs them all."""
+    with progress(None, f"{detector.backend} {detector.precision}", len(sources)) as bar:
+        for _, found in detector.stream(sources, advance=bar.update, **{**options, "score": 0}):
+            if isinstance(found, DiffdetError):
+                raise found
+            yield found

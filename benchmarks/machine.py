@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from ..engine import gpu
 from ..errors import installed
@@ -36,7 +37,7 @@ def jetson(root: Path = Path("/")) -> dict[str, object] | None:
     }
 
 
-def describe() -> dict[str, object]:
+def describe() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     versions = {d.name.replace("-", "_"): d.version for d in metadata.distributions() if d.name}

@@ -16,7 +16,8 @@ from torch import Tensor
 from ..data.results import Detections
 from ..engine.bundle import Bundle
 from ..engine.postprocess import to_detections
-from ..engine.sampling import Job, Settings, Step, sample
+from ..engine.sampling import Job, Step, sample
+from ..engine.settings import Settings
 from ..engine.torch_backend import TorchBackend
 from ..geometry.overlap import may_overlap, paired_iou
 from ..models import pooling
@@ -171,7 +172,7 @@ def tensorrt_peer(bundle: Bundle, settings: Settings, precision: str) -> Peer:
 
     def detect(image: np.ndarray) -> Detections:
         with backend.active():
-            return to_detections(backend.start(Job([image], settings))()[0], image, settings)
+            return backend.detect(image, settings)
 
     return detect
 

@@ -19,7 +19,6 @@ _JOBS = {
     "reference": ("rediffdet-baseline", 15, (1024, 1024), 900),
     "diffusiondet": ("diffusiondet", 80, (1216, 800), 300),
 }
-_TORCH = ("torch", "torchvision", "timm", "safetensors")
 
 
 def _size(text: str) -> tuple[int, ...]:
@@ -27,10 +26,6 @@ def _size(text: str) -> tuple[int, ...]:
     if len(sides) > 2:
         raise ArgumentTypeError(f"must be WIDTHxHEIGHT, not {text}")
     return (sides * 2)[:2]
-
-
-def _batches(text: str) -> list[int]:
-    return list(map(options.number(int, 1, 64), text.split(",")))
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -43,7 +38,13 @@ def configure(parser: ArgumentParser) -> None:
         "--size", type=_size, metavar="WxH", help="of the simulated scene (default: 640x512, or the job's)"
     )
     options.add_sampling(parser)
-    add("--batch", type=_batches, default=[1], metavar="N,N", help="batch sizes for throughput (default: 1)")
+    add(
+        "--batch",
+        type=options.several(options.number(int, 1, 64)),
+        default=[1],
+        metavar="N,N",
+        help="batch sizes for throughput (default: 1)",
+    )
     add("--seconds", type=options.number(float, 0, 600), default=2.0, help="spent on each figure (default: 2)")
     add("--peers", action="store_true", help="also time PyTorch, and on a GPU torch.compile, which takes minutes")
     add("--kernels", action="store_true", help="also time each native kernel, on a GPU")
@@ -57,11 +58,15 @@ def _use_job(args: Namespace) -> None:
     from ..engine.selection import best_backend
 
     graphs = (args.backend or best_backend()) != "torch"
-    require("--job", "export", *_TORCH, *(("onnx", "onnxscript", "onnxsim") if graphs else ()))
+    require("--job", "export" if graphs else "torch")
     from ..export.jobs import job_bundle
 
     family, classes, size, boxes = _JOBS[args.job]
     args.model = job_bundle(family, classes, user_cache() / "jobs", graphs)
+    if args.precision == "int8" and graphs:
+        from ..calibration.procedure import calibrate_for_timing
+
+        calibrate_for_timing(args.model)
     args.size, args.boxes = args.size or size, boxes if args.boxes is None else args.boxes
 
 
@@ -73,12 +78,15 @@ def _add_peers(report: "Report", args: Namespace, detector: "Detector", path: Pa
     from ..engine.tensorrt.library import library
 
     bundle, image, on_gpu = Bundle.open(args.model), read_image(path), detector.device != "CPU"
-    settings = detector.settings(score=0, **options.sampling(args))
+    settings = detector.settings(score=0, **options.given(args, *options.SAMPLING))
     styles = list(peers.STYLES) if on_gpu else ["eager"]
-    for name, peer in peers.torch_peers(bundle, settings, "cuda" if on_gpu else "cpu", detector.precision, styles):
+    device, precision = ("cuda", detector.precision.replace("int8", "fp16")) if on_gpu else ("cpu", "fp32")
+    for name, peer in peers.torch_peers(bundle, settings, device, precision, styles):
         for _ in range(3 * on_gpu):  # torch.compile compiles, warms up and records in turn
             peer(image)
-        report.peers[name] = measure(partial(peer, image), args.seconds)
+        report.peers[name if precision == detector.precision else f"{name}, {precision}"] = measure(
+            partial(peer, image), args.seconds
+        )
     if detector.backend == "tensorrt" and library().plugins:
         peer = peers.tensorrt_peer(bundle, settings, detector.precision)
         report.peers["TensorRT without our plugins"] = measure(partial(peer, image), args.seconds)
@@ -99,7 +107,7 @@ def run(args: Namespace) -> None:
     if args.json:
         check_writable(args.json)
     if args.peers or args.kernels:
-        require("timing peers and kernels", "torch", *_TORCH)
+        require("timing peers and kernels", "torch")
     if args.kernels and not (gpu.gpu_name() and native.is_built()):
         raise DiffdetError("--kernels needs a GPU and the native library; leave it out")
     if args.job:
@@ -108,8 +116,8 @@ def run(args: Namespace) -> None:
         path = args.image or Path(scratch, "scene.jpg")
         if not args.image:
             write_picture(path, radar_scene(*(args.size or (640, 512))[::-1])[0])
-        # Every score is kept, so that the time does not depend on how much a model finds.
-        sampling = {**options.sampling(args), "score": 0}
+        # A frame is not tiled, and every score is kept, so that the time does not depend on how much a model finds.
+        sampling = {**options.given(args, *options.SAMPLING), "score": 0, "tile": 0}
         settings, size = detector.settings(**sampling), read_image(path).shape[:2]
         canvas = settings.manifest.resize.canvas(size)
         print(f"{detector}; {size[1]} x {size[0]} as {canvas[1]} x {canvas[0]}; {settings}", flush=True)

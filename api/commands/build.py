@@ -1,15 +1,14 @@
 """Compile a bundle's graphs to TensorRT engines."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from .options import number
+from .options import PRECISIONS, add_bundle, number
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("bundle", nargs="?", type=Path, metavar="BUNDLE", help="default: the built-in model")
-    add("--precision", choices=["fp32", "fp16"], default="fp16", help="default: fp16")
+    add_bundle(parser)
+    add("--precision", choices=PRECISIONS, default="fp16", help="default: fp16")
     add("--max-batch", type=number(int, 1, 64), default=1, help="default: 1")
     add("--max-boxes", type=number(int, 1, 10_000), help="default: the bundle's box count")
     add("--max-size", type=number(int, 32, 4096), help="the longest side after resizing (default: the bundle's)")

@@ -1,11 +1,12 @@
-"""Find the ships in a simulated radar scene, and draw each step."""
+"""Find the ships in a simulated radar scene, draw each step, and report the trade-off."""
 
+import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from . import options
 
-_STEPS = 4
+_STEPS, _REPORTED = (1, 2, 4), 3
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -16,14 +17,17 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     import numpy as np
 
+    from ..benchmarks.report import files, page, sweep
     from ..data.drawing import annotate, contact_sheet, write_picture
     from ..data.files import write_json
+    from ..data.labels.sample import Labelled, Sample
     from ..data.simulation import radar_scene
     from ..geometry.precision import HIT, judge
 
     image, ships = radar_scene()
     with options.open_detector(args) as detector:
-        steps = list(detector.steps(image, steps=_STEPS))
+        counts = _STEPS if detector.settings().manifest.timesteps else _STEPS[:1]
+        steps = list(detector.steps(image, steps=counts[-1]))
     print(f"A simulated radar scene with {len(ships)} ships (not real imagery); {detector}")
     panels = {"simulated scene": image}
     for number, found in enumerate(steps, 1):
@@ -33,4 +37,16 @@ def run(args: Namespace) -> None:
     write_picture(args.out / "scene.png", panels.pop("simulated scene"))
     write_picture(args.out / "steps.png", contact_sheet(panels))
     write_json(args.out / "detections.json", {"simulated": True, "detections": steps[-1].to_records()})
+
+    with tempfile.TemporaryDirectory() as scratch:
+        samples = []
+        for seed in range(1, 1 + _REPORTED):
+            scene, ships = radar_scene(256, 384, seed)
+            write_picture(path := Path(scratch, f"simulated-{seed}.png"), scene)
+            samples.append(Sample.of(path, [Labelled(box, "ship") for box in ships]))
+        grid = sweep.Grid([detector.precision], counts, boxes=(30, 100), ensembles=["all"], seeds=range(2))
+        if "ship" in detector.classes:
+            result = sweep.run(args.model, detector.backend, samples, grid, dataset="simulated scenes", seconds=0)
+            files.write(result, args.out)
+            print(page.answer(result, None), f"See {args.out / files.PAGE}", sep="\n")
     print(f"See {args.out / 'steps.png'}")

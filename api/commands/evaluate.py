@@ -1,36 +1,46 @@
-"""Measure AP50 on a labelled dataset."""
+"""Measure AP50, AP75 and mAP on a labelled dataset."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from . import options
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("dataset", type=Path, metavar="DATASET", help="a folder with images/ and labelTxt/")
+    parser.add_argument("dataset", type=Path, metavar="DATASET", help=options.DATASET)
+    options.add_dataset(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options.add_model(parser)
     options.add_sampling(parser)
+    options.add_scenes(parser)
 
 
 def run(args: Namespace) -> None:
-    from ..benchmarks.accuracy import evaluate
+    from ..benchmarks import accuracy
     from ..data.files import check_writable, write_json
-    from ..data.labels import read_dataset
+    from ..geometry.precision import RULES
 
-    samples = read_dataset(args.dataset)
+    samples = options.read_samples(args.dataset, args)
     if args.json:
-        check_writable(args.json)
+        check_writable(args.json, [args.dataset])
+    chosen = options.given(args, *options.SAMPLING, *options.SCENES)
     with options.open_detector(args) as detector:
-        settings = detector.settings(**options.sampling(args))
-        accuracy = evaluate(detector, samples, **options.sampling(args))
+        settings, unknown = detector.settings(**chosen), accuracy.unknown_classes(samples, detector.classes)
+        samples = accuracy.upright(samples) if settings.manifest.upright else samples
+        results = list(accuracy.detect_all(detector, [sample.image for sample in samples], **chosen))
+    area, eleven = accuracy.score(samples, results, RULES)
     print(f"{len(samples)} images; {detector}; {settings}")
-    print(accuracy)
+    print(accuracy.table([area, eleven], [f"{rule} rule" for rule in RULES]))
+    figures: dict[str, Any] = {**area.to_json(), "11-point": eleven.to_json(), "unknown": unknown}
+    if settings.manifest.upright:
+        from ..benchmarks.coco import coco_figures
+
+        figures["coco"] = coco_figures(samples, results)
+        print("COCO protocol: " + ", ".join(f"{name} {x:.2f}" for name, x in figures["coco"].items() if x is not None))
+    if unknown:
+        print("not scored, as the model lacks them: " + ", ".join(f"{name} ({n})" for name, n in unknown.items()))
     if args.json:
-        used = {name: getattr(settings, name) for name in options.sampling(args)}
+        used = {name: getattr(settings, name) for name in options.SAMPLING}
         context = {"dataset": str(args.dataset), "backend": detector.backend, "precision": detector.precision}
-        write_json(
-            args.json,
-            {**context, **used, "rule": "area", "ap50": accuracy.ap50, "ap75": accuracy.ap75, **asdict(accuracy)},
-        )
+        write_json(args.json, {**context, "images": len(samples), **used, **figures})

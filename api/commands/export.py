@@ -18,8 +18,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    require("exporting", "export", "torch", "timm", "safetensors", "onnx", "onnxscript", "onnxsim", "yaml")
-    from ..data.names import read_class_names
+    require("exporting", "export")
+    from ..data.labels.names import read_class_names
     from ..export.bundling import export_checkpoint
 
     classes = read_class_names(args.classes) if args.classes else None

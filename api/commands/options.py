@@ -8,10 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..data.labels import Sample
     from ..engine.detector import Detector
 
+BACKENDS = ["tensorrt", "torch", "onnxruntime", "simulator"]
+PRECISIONS = ["fp32", "fp16", "int8"]
+ENSEMBLES = ["all", "last"]
+DATASET = "a folder of images and labels, a YOLO YAML file or a COCO JSON file"
+SAMPLING, SCENES = ("steps", "boxes", "seed", "ensemble"), ("tile", "overlap", "bands", "levels")
 
-def report(error: Exception) -> None:
+
+def report(error: object) -> None:
     print("diffdet: " + " ".join(str(error).splitlines()), file=sys.stderr)
 
 
@@ -29,20 +36,66 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     return parse
 
 
+def one_of(choices: list[str]) -> Callable[[str], str]:
+    def choice(text: str) -> str:
+        if text.lower() not in choices:
+            raise ArgumentTypeError(f"choose from {', '.join(choices)}, not {text!r}")
+        return text.lower()
+
+    return choice
+
+
+def several(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    """An option type: values with commas between them."""
+
+    def parse_all(text: str) -> list[Any]:
+        return [parse(part.strip()) for part in text.rstrip(", ").split(",")]
+
+    parse_all.__name__ = f"comma-separated {parse.__name__}"
+    return parse_all
+
+
 positive = number(int, 1)
 
 
-def add_model(parser: ArgumentParser) -> None:
+def add_bundle(parser: ArgumentParser) -> None:
+    parser.add_argument("bundle", nargs="?", type=Path, metavar="BUNDLE", help="default: the built-in model")
+
+
+def add_model(parser: ArgumentParser, precision: bool = True) -> None:
     parser.add_argument("--model", type=Path, metavar="BUNDLE", help="default: the built-in model")
-    parser.add_argument("--backend", choices=["tensorrt", "torch", "onnxruntime"], help="default: the best present")
-    parser.add_argument("--precision", choices=["fp32", "fp16"], help="default: fp16 on a GPU, fp32 on a CPU")
+    parser.add_argument("--backend", choices=BACKENDS, help="default: the best present")
+    if precision:
+        parser.add_argument("--precision", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on a CPU")
 
 
 def add_sampling(parser: ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, help="DDIM steps (default: the bundle's)")
-    parser.add_argument("--boxes", type=int, help="noisy boxes per image (default: the bundle's)")
+    parser.add_argument("--boxes", type=int, help="noisy boxes per image or tile (default: the bundle's)")
     parser.add_argument("--seed", type=int, default=0, help="seed of the noise (default: 0)")
-    parser.add_argument("--ensemble", choices=["all", "last"], default="all", help="steps pooled by NMS (default: all)")
+    parser.add_argument("--ensemble", choices=ENSEMBLES, help="steps pooled by NMS (default: the bundle's, or all)")
+
+
+def add_scenes(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("scenes and deep images").add_argument
+    add("--tile", type=int, help="the side of a tile, or 0 for none (default: the model's size, for large images)")
+    add("--overlap", type=int, help="the least overlap of tiles (default: 200 in 1024)")
+    add("--bands", type=several(int), metavar="R,G,B", help="one band or three, counted from 1")
+    add(
+        "--levels", type=several(float), metavar="LOW,HIGH", help="the values that become 0 and 255 (default: measured)"
+    )
+
+
+def add_dataset(parser: ArgumentParser) -> None:
+    """The options that go with a dataset's path."""
+    parser.add_argument("--split", help="of a dataset that has splits (default: train to train, otherwise val or test)")
+    parser.add_argument("--images", type=Path, metavar="DIR", help="the images, if they are not beside the labels")
+
+
+def read_samples(path: Path, args: Namespace, usual: str = "val") -> "list[Sample]":
+    from ..data.labels.dataset import SPLITS, read_dataset
+
+    return read_dataset(path, [args.split] if args.split else SPLITS[usual], args.images, strict=bool(args.split))
 
 
 def open_detector(args: Namespace) -> "Detector":
@@ -51,5 +104,5 @@ def open_detector(args: Namespace) -> "Detector":
     return Detector(args.model, backend=args.backend, precision=args.precision)
 
 
-def sampling(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("steps", "boxes", "seed", "ensemble")}
+def given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}

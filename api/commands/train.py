@@ -1,18 +1,20 @@
 """Train a detector on labelled datasets."""
 
+import logging
 import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..errors import DiffdetError, require
+from . import options
 from .options import number, positive
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("datasets", nargs="+", type=Path, metavar="DATASET", help="a folder with images/ and labelTxt/")
+    add("datasets", nargs="+", type=Path, metavar="DATASET", help=options.DATASET)
+    options.add_dataset(parser)
     add("--out", type=Path, required=True, metavar="DIR", help="where checkpoints and the finished model go")
     add(
         "--preset",
@@ -34,21 +36,23 @@ def configure(parser: ArgumentParser) -> None:
     add("--workers", type=number(int, 0, 256), help="data-loading processes (default: none on a CPU)")
     add("--save-minutes", type=number(float, 0), default=5, help="time between checkpoints (default: 5)")
     add("--resume", action="store_true", help="go on from the checkpoint in --out; repeat the other options")
-
-
-def _given(args: Namespace, *names: str) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    options.add_scenes(parser)
 
 
 def run(args: Namespace) -> None:
-    require("training", "train", "torch", "timm", "safetensors")
+    require("training", "torch")
     import torch
 
-    from ..data.labels import choose_classes, read_dataset
+    from ..data.files import scratch_near
+    from ..data.labels import choose_classes
+    from ..data.levels import Reading
     from ..engine.bundle import BUILTIN
+    from ..geometry.tiles import check_tiles
     from ..models.checkpoint import read_model
+    from ..training import distributed
     from ..training.loop import train
     from ..training.presets import PRESETS, USUAL, with_backbone
+    from ..training.tiles import cut_scenes
 
     if args.preset not in (None, *PRESETS):
         raise DiffdetError(f"there is no preset {args.preset!r}; choose from {', '.join(PRESETS)}")
@@ -56,8 +60,8 @@ def run(args: Namespace) -> None:
         raise DiffdetError("--init brings its own backbone; leave out --backbone")
     if args.device == "cuda" and not torch.cuda.is_available():
         raise DiffdetError("PyTorch finds no GPU; use --device cpu")
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    samples = [sample for dataset in args.datasets for sample in read_dataset(dataset)]
+    kind = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    samples = [sample for dataset in args.datasets for sample in options.read_samples(dataset, args, "train")]
     classes = choose_classes(samples, args.classes.split(",") if args.classes else None)
 
     init = read_model(BUILTIN if args.init == "builtin" else Path(args.init), args.config) if args.init else None
@@ -65,18 +69,18 @@ def run(args: Namespace) -> None:
     spec = init.spec if init else with_backbone(spec, args.backbone or spec.backbone)
     spec = replace(spec, classes=classes, resize=spec.resize.with_size(args.size or spec.resize.long_side))
     recipe = replace(recipe, iterations=None) if args.epochs else recipe
-    recipe = replace(recipe, **_given(args, "epochs", "iterations", "batch", "rate", "crop", "seed"))
+    recipe = replace(recipe, **options.given(args, "epochs", "iterations", "batch", "rate", "crop", "seed"))
     torch.backends.cudnn.benchmark = bool(recipe.crop)  # every batch has one shape
-    workers = min(8, os.cpu_count() or 1) if device.type == "cuda" else 0
-    weights = train(
-        samples,
-        spec,
-        recipe,
-        args.out,
-        device=device,
-        init=init,
-        resume=args.resume,
-        workers=workers if args.workers is None else args.workers,
-        save_seconds=60 * args.save_minutes,
-    )
-    print(f"wrote {weights}; next: diffdet export {weights} --out BUNDLE")
+    workers = args.workers if args.workers is not None else min(8, os.cpu_count() or 1) * (kind == "cuda")
+    reading = Reading(args.bands and tuple(args.bands), args.levels and tuple(args.levels))
+    check_tiles(args.tile, args.overlap, spec.resize)
+    # Beside the run, as a system's temporary folder may be too small for a dataset.
+    with distributed.joined(kind) as device, scratch_near(args.out) as tiles:
+        first = distributed.place()[0] == 0
+        if not first:
+            logging.getLogger("diffdet").setLevel(logging.WARNING)
+        samples = list(cut_scenes(samples, spec, tiles, args.tile, args.overlap, reading))
+        pace = {"workers": workers, "save_seconds": 60 * args.save_minutes}
+        weights = train(samples, spec, recipe, args.out, device=device, init=init, resume=args.resume, **pace)
+    if first:
+        print(f"wrote {weights}; next: diffdet export {weights} --out BUNDLE")

@@ -3,6 +3,7 @@ import json
 import pytest
 from diffdet.data.images import read_image
 from diffdet.engine import gpu
+from diffdet.errors import EXTRAS
 from support import assert_refused, write_dataset
 
 
@@ -14,6 +15,7 @@ def dataset(tmp_path):
 def test_demo(cli, tmp_path):
     code, out, _ = cli("demo", "--out", tmp_path)
     assert code == 0 and "simulated" in out and "step 4: 11 of 11 ships" in out
+    assert "simulated scenes" in (tmp_path / "report.html").read_text()
     assert read_image(tmp_path / "steps.png").shape[0] > read_image(tmp_path / "scene.png").shape[0]
 
 
@@ -42,7 +44,7 @@ def test_one_bad_file_does_not_stop_the_rest(cli, dataset, tmp_path):
     (dataset / "images" / "0.png").write_bytes(b"")
     code, _, err = cli("detect", dataset / "images", "--out", tmp_path / "out", "--format", "json")
     assert code == 2 and "0.png" in err
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["1.png.json"]
+    assert [path.name for path in (tmp_path / "out").glob("*.json")] == ["1.png.json"]
 
 
 @pytest.mark.parametrize("keep", [None, 0, 20, 2000])
@@ -95,12 +97,19 @@ def test_eval_reports_classes_that_the_model_lacks(cli, dataset, tmp_path):
     assert result["unknown"] == {"buoy": 1} and result["classes"]["ship"]["ap50"] > 90
 
 
-def test_eval_on_real_radar_images(cli, shared, tmp_path):
-    def ap50(backend):
-        options = ["--backend", backend, "--precision", "fp32", "--json", tmp_path / "ap.json"]
-        assert cli("eval", shared / "data" / "ssdd" / "val", *options)[0] == 0
-        return json.loads((tmp_path / "ap.json").read_text())["ap50"]
+@pytest.mark.parametrize("command", ["build", "detect", "eval", "bench", "report", "verify"])
+def test_int8_without_a_calibration_says_how_to_make_one(cli, dataset, tmp_path, command):
+    if command == "build":
+        pytest.importorskip("tensorrt_rtx")
+    arguments = {"detect": [dataset / "images"], "eval": [dataset], "report": [dataset, "--out", tmp_path / "out"]}
+    assert_refused(cli(command, *arguments.get(command, []), "--precision", "int8"), "diffdet calibrate --images")
 
-    from_graphs = ap50("onnxruntime")
-    assert from_graphs >= 80
-    assert ap50("torch") == pytest.approx(from_graphs, abs=0.1)
+
+def test_doctor_runs_each_back_end_and_gives_commands(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(EXTRAS, "geo", ("a_module_that_is_absent",))
+    code, out, _ = cli("doctor", "--json", tmp_path / "doctor.json")
+    findings = {own["subject"]: own for own in json.loads((tmp_path / "doctor.json").read_text())["findings"]}
+    assert code == 0 and "run: pip install 'diffdet[geo]'" in out
+    assert findings["back end onnxruntime"]["works"] and not findings["extra geo"]["works"]
+    assert findings["GPU"]["works"] == bool(gpu.gpu_name())
+    assert gpu.gpu_name() or "needs an NVIDIA GPU" in findings["back end tensorrt"]["detail"]

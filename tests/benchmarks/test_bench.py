@@ -7,7 +7,8 @@ import torch
 from diffdet.benchmarks import machine, peers, timing
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.postprocess import to_detections
-from diffdet.engine.sampling import Job, Settings
+from diffdet.engine.sampling import Job
+from diffdet.engine.settings import Settings
 from diffdet.engine.torch_backend import TorchBackend
 from diffdet.export.bundling import describe
 from support import assert_refused, assert_same, tiny_model

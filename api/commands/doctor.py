@@ -1,0 +1,24 @@
+"""Say what this machine can run, and how to get the rest."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
+
+
+def run(args: Namespace) -> None:
+    from ..benchmarks import diagnosis, machine
+    from ..data.files import check_writable, write_json
+
+    if args.json:
+        check_writable(args.json)
+    findings = []
+    for finding in diagnosis.examine():
+        findings.append(finding._asdict())
+        print(f"{'ok' if finding.works else '--'}  {finding.subject:<22}{finding.detail}", flush=True)
+        if finding.command:
+            print(f"{'':<26}run: {finding.command}")
+    if args.json:
+        write_json(args.json, {"machine": machine.describe(), "findings": findings})

@@ -1,0 +1,130 @@
+"""What this machine has and lacks, with the command for each thing that is missing."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+
+from ..engine import gpu
+from ..engine.selection import best_backend
+from ..engine.tensorrt.library import library
+from ..errors import EXTRAS, DiffdetError, first_line, install_command, installed
+from ..plugins import native
+from . import machine
+
+_TRIAL = """
+import sys, diffdet
+from diffdet.data.simulation import radar_scene
+detector = diffdet.Detector(backend=sys.argv[1])
+assert len(detector(radar_scene(128, 128)[0])), "it finds nothing in a simulated scene"
+print(f"works, in {detector.precision} on {detector.device}")
+"""
+
+
+class Finding(NamedTuple):
+    subject: str
+    works: bool
+    detail: str
+    command: str | None = None
+
+
+def _reinstall() -> str:
+    """Builds the package again from where it came, if that was source."""
+    url = json.loads(metadata.distribution("diffdet").read_text("direct_url.json") or "{}")
+    source = url.get("url", ".whl")
+    source = "PATH_TO_DIFFDET_SOURCE" if source.endswith(".whl") else f"git+{source}" if "vcs_info" in url else source
+    return f"pip install --force-reinstall --no-deps --no-cache-dir {shlex.quote(source)}"
+
+
+def _gpu(jetson: bool) -> Iterator[Finding]:
+    if found := gpu.first_gpu():
+        memory = f"{found.memory / 2**30:.0f} GB{' shared with the CPU' * found.shares_memory}"
+        yield Finding("driver", True, f"serves CUDA {found.driver}")
+        yield Finding("GPU", True, f"{found.name}, compute capability {found.capability}, {memory}")
+        return
+    command = "sudo apt install nvidia-jetpack" if jetson else "sudo ubuntu-drivers install"
+    yield Finding("driver", False, "no NVIDIA driver answers; with an NVIDIA GPU, on Ubuntu", command)
+    yield Finding("GPU", False, "none is visible")
+
+
+def _tensorrt(jetson: bool) -> Iterator[Finding]:
+    trt = None
+    try:
+        trt = library()
+        yield Finding("TensorRT", True, trt.name)
+    except (DiffdetError, ImportError, OSError) as error:
+        on_jetson = "sudo apt install nvidia-jetpack && python3 -m venv --system-site-packages " + shlex.quote(
+            sys.prefix
+        )
+        detail = first_line(error).partition(";")[0]
+        yield Finding("TensorRT", False, detail, on_jetson if jetson else install_command("tensorrt"))
+
+    has_nvcc = shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists()
+    compiler = "" if has_nvcc else f"sudo apt install {'nvidia-jetpack' if jetson else 'nvidia-cuda-toolkit'} && "
+    if native.is_built():
+        yield Finding("native kernels", True, str(native.LIBRARY))
+    else:
+        yield Finding(
+            "native kernels", False, "not built, so a GPU resizes and suppresses on the host", compiler + _reinstall()
+        )
+    major = native.tensorrt_major()
+    if trt and trt.rtx:
+        yield Finding("TensorRT plugin", False, "TensorRT-RTX takes no plugins, so pooling is inlined")
+    elif major and (not trt or trt.plugins):
+        yield Finding("TensorRT plugin", True, f"built for TensorRT {major}")
+    else:
+        detail = f"built for TensorRT {major}" if major else "not built"
+        headers = "" if jetson else "TENSORRT_ROOT=PATH_TO_TENSORRT "
+        yield Finding("TensorRT plugin", False, f"{detail}, so pooling is inlined", compiler + headers + _reinstall())
+
+
+def _extra(name: str, purpose: str) -> Finding:
+    missing = [module for module in EXTRAS[name] if not installed(module)]
+    detail = f"{purpose}; lacks {', '.join(missing)}" if missing else purpose
+    return Finding(f"extra {name}", not missing, detail, install_command(name) if missing else None)
+
+
+def _backend(name: str) -> Finding:
+    """Runs the built-in model in a process of its own, since a broken driver or library can abort one."""
+    trial = subprocess.run([sys.executable, "-c", _TRIAL, name], capture_output=True, text=True)
+    lines = (trial.stderr if trial.returncode else trial.stdout).strip().splitlines() or [
+        f"exit code {trial.returncode}"
+    ]
+    detail = lines[-1].removeprefix("diffdet.errors.DiffdetError: ") + "; the default" * (name == best_backend())
+    return Finding(f"back end {name}", not trial.returncode, detail)
+
+
+def examine() -> Iterator[Finding]:
+    about = machine.describe()
+    jetson = about["jetson"]
+    yield Finding("diffdet", True, f"{about['versions']['diffdet']}, Python {about['python']}, {about['system']}")
+    if jetson:
+        yield Finding("Jetson", True, f"{jetson['release']}; {jetson['power_mode']}")
+    yield from _gpu(bool(jetson))
+    yield from _tensorrt(bool(jetson))
+    gstreamer = cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER)
+    detail = f"{cv2.__version__}, {'with' if gstreamer else 'without'} GStreamer"
+    if jetson and not gstreamer:
+        yield Finding(
+            "OpenCV", False, f"{detail}: pip's hides JetPack's", "pip uninstall opencv-python-headless opencv-python"
+        )
+    else:
+        yield Finding("OpenCV", True, detail)
+    purposes = {
+        "jetson" if jetson else "tensorrt": "running engines",
+        "torch": "the torch back end",
+        "export": "diffdet export",
+        "train": "diffdet train",
+        "geo": "GeoTIFF and GeoJSON",
+        "dask": "detect --workers and --scheduler",
+        "supervision": "Detections.to_supervision",
+    }
+    yield from (_extra(name, purpose) for name, purpose in purposes.items())
+    yield from map(_backend, ("onnxruntime", "torch", "tensorrt"))

@@ -1,0 +1,1 @@
+"""Accuracy against steps, boxes and latency."""

@@ -1,0 +1,143 @@
+"""What `diffdet detect` reads and writes, and its long runs."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import cv2
+import numpy as np
+import pytest
+from diffdet import Detector, Video
+from diffdet.data.formats import coco_category_ids
+from diffdet.data.labels import read_dataset
+from diffdet.data.simulation import radar_scene
+from diffdet.data.video import video_writer
+from diffdet.geometry import from_corners, iou
+from pycocotools.coco import COCO
+from support import assert_refused, edit_manifest, write_dataset
+
+QUICK = ["--boxes", 40, "--steps", 1]
+
+
+@pytest.fixture
+def images(tmp_path):
+    return write_dataset(tmp_path / "data", count=3, side=128) / "images"
+
+
+@pytest.fixture
+def clip(tmp_path):
+    with video_writer(tmp_path / "vidéo.mp4", 10) as add:
+        for seed in range(4):
+            add(radar_scene(128, 256, seed)[0])
+    return tmp_path / "vidéo.mp4"
+
+
+def test_every_format_holds_the_same_boxes(cli, images, tmp_path):
+    out, wanted = tmp_path / "out", Detector()(images / "1.png")
+    assert cli("detect", f"{tmp_path}/**/*.png", "--out", out, "--format", "dota,yolo", "coco")[0] == 0
+    lines = [line.split() for line in (out / "dota" / "Task1_ship.txt").read_text().splitlines() if line[0] == "1"]
+    assert (out / "dota" / "Task1_car.txt").read_text() == ""
+    np.testing.assert_allclose([float(line[1]) for line in lines], wanted.scores, atol=1e-5)
+    shutil.copytree(images, out / "yolo" / "images")
+    records = [own for own in json.loads((out / "coco.json").read_text()) if own["image_id"] == 1]
+    for boxes in (
+        from_corners([list(map(float, line[2:])) for line in lines]),
+        read_dataset(out / "yolo" / "images")[1].boxes,
+        from_corners([own["segmentation"] for own in records]),
+    ):
+        assert len(boxes) == len(wanted) > 0 and iou(boxes, wanted.boxes).diagonal().min() > 0.99
+
+
+def test_coco_results_load_against_their_annotation_file(cli, images, tmp_path):
+    listed = [{"id": 70 + n, "file_name": f"{n}.png"} for n in range(3)]
+    content = {"info": {}, "images": listed, "categories": [{"id": 9, "name": "Ship"}], "annotations": []}
+    (annotations := tmp_path / "annotations.json").write_text(json.dumps(content))
+    assert cli("detect", images, "--out", tmp_path, "--format", "coco", "--coco-ids", annotations)[0] == 0
+    results = COCO(annotations).loadRes(str(tmp_path / "coco.json"))
+    assert {(own["image_id"], own["category_id"]) for own in results.anns.values()} == {(70, 9), (71, 9), (72, 9)}
+    assert coco_category_ids(["person", *"x" * 78, "toothbrush"])[10:12] == [11, 13]
+
+
+def test_supervision_annotates_our_detections():
+    supervision, image = pytest.importorskip("supervision"), radar_scene(128, 256)[0]
+    found = Detector()(image)
+    converted = found.to_supervision()
+    np.testing.assert_array_equal(converted.data["xyxyxyxy"], found.corners)
+    assert (supervision.OrientedBoxAnnotator().annotate(image.copy(), converted) != image).any()
+    assert len(found.above(1).to_supervision()) == 0
+
+
+def test_awkward_names_stay_apart_and_inside_the_folder(cli, images, tmp_path, bundle_copy):
+    for old, new in (("0.png", "a b.png"), ("1.png", "a b.jpg"), ("2.png", "a_b.png")):
+        (images / old).rename(images / new)
+    edit_manifest(bundle_copy, classes=["../../a b", "b", "c", "d"])
+    assert cli("detect", images, "--model", bundle_copy, "--out", tmp_path / "out", "--format", "dota", "yolo")[0] == 0
+    lines = [line.split() for line in (tmp_path / "out/dota/Task1_.._.._a_b.txt").read_text().splitlines()]
+    assert len({line[0] for line in lines}) == len(list((tmp_path / "out/yolo/labels").iterdir())) == 3
+    assert {len(line) for line in lines} == {10}
+
+
+def test_a_killed_run_resumes_and_gives_the_same_files(cli, tmp_path):
+    images = write_dataset(tmp_path / "data", count=40, side=128) / "images"
+    command = ["detect", images, "--format", "json", "dota", *QUICK, "--out"]
+    process = subprocess.Popen([sys.executable, "-m", "diffdet", *map(str, command), tmp_path / "killed"])
+    while len(list(tmp_path.glob("killed/*.json"))) < 3 and process.poll() is None:
+        time.sleep(0.005)
+    process.kill()
+    process.wait()
+    code, _, err = cli(*command, tmp_path / "killed")
+    assert code == cli(*command, tmp_path / "whole")[0] == 0 and "finished by an earlier run" in err
+    for path in [*tmp_path.glob("whole/*.json"), tmp_path / "whole/dota/Task1_ship.txt"]:
+        assert (tmp_path / "killed" / path.relative_to(tmp_path / "whole")).read_bytes() == path.read_bytes()
+
+
+def test_what_changed_is_done_again(cli, images, tmp_path):
+    command = ["detect", images, "--out", tmp_path / "out", *QUICK]
+    cli(*command)
+    shutil.copy(images / "0.png", images / "1.png")
+    (tmp_path / "out" / "2.png.json").unlink()
+    assert "in 2 images" in cli(*command)[2]
+    assert "in 3 images" in cli(*command, "--score", 0.1)[2]
+    other = shutil.copytree(images, tmp_path / "other")
+    assert_refused(cli("detect", other, "--out", tmp_path / "out"), "would replace those of")
+
+
+def test_video_gives_a_line_for_each_frame_and_a_film(cli, clip, tmp_path):
+    assert cli("detect", clip, "--out", tmp_path / "out", *QUICK)[0] == 0
+    lines = list(map(json.loads, (tmp_path / "out" / "vidéo.mp4.jsonl").read_text().splitlines()))
+    assert [line["frame"] for line in lines] == [0, 1, 2, 3] and all(line["detections"] for line in lines)
+    with Video(tmp_path / "out" / "vidéo.mp4.detections.mp4") as film:
+        assert (len(list(film)), film.rate) == (4, 10)
+    assert_refused(cli("detect", clip, "--out", tmp_path / "out", "--format", "dota"), clip, "video")
+
+
+@pytest.mark.parametrize("keep", [0, 3000])
+def test_a_damaged_video_is_named(cli, clip, tmp_path, keep):
+    clip.write_bytes(clip.read_bytes()[:keep])
+    code, _, err = cli("detect", clip, "--out", tmp_path / "out")
+    assert code == 2 and f"cannot open {clip}" in err and not (tmp_path / "out").exists()
+
+
+def test_a_camera_keeps_what_it_saw_when_it_is_stopped(cli, clip, tmp_path, monkeypatch):
+    opener = cv2.VideoCapture
+
+    class CameraDouble:
+        """Plays the clip, and then its user presses Ctrl-C."""
+
+        def __init__(self, index):
+            self._capture = opener(str(clip))
+
+        def __getattr__(self, name):
+            return getattr(self._capture, name)
+
+        def read(self):
+            if not (result := self._capture.read())[0]:
+                raise KeyboardInterrupt
+            return result
+
+    monkeypatch.setattr(cv2, "VideoCapture", CameraDouble)
+    for extra in ([], ["--frames", 2]):
+        assert cli("detect", "camera:0", "--out", tmp_path, *QUICK, *extra)[0] == 0
+    assert [len(path.read_text().splitlines()) for path in sorted(tmp_path.glob("camera-*.jsonl"))] == [4, 2]

@@ -1,0 +1,52 @@
+import json
+
+import onnx
+import pytest
+from onnx import numpy_helper
+from support import replace_file, write_dataset
+
+ON_CPU = ["--backend", "onnxruntime,simulator", "--boxes", 60]
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return write_dataset(tmp_path / "set", 2)
+
+
+def test_a_sound_bundle_passes_in_every_precision(cli, calibrated, dataset, tmp_path):
+    assert cli("verify", calibrated, "--dataset", dataset, "--json", tmp_path / "verify.json")[0] == 0
+    results = {
+        (own["backend"], own["precision"]): own for own in json.loads((tmp_path / "verify.json").read_text())["results"]
+    }
+    assert all(own["accuracy"]["ap50"] > 90 for own in results.values())
+    errors = [results[key]["tensors"]["backbone/p2"] for key in results if key[1] != "fp32"]
+    assert len(errors) >= 3 and 1e-4 < min(errors) < 0.01 < max(errors)  # each really ran in its precision
+
+
+@pytest.mark.parametrize(("graph", "file"), [("backbone", "int8"), ("head", "int8"), ("backbone", "int8-cpu")])
+def test_a_wrong_scale_fails_and_its_graph_is_named(cli, calibrated_copy, dataset, graph, file):
+    model = onnx.load(calibrated_copy / "calibrated" / f"{graph}.{file}.onnx")
+    weights = {tensor.name: tensor for tensor in model.graph.initializer}
+    activations = [n for n in model.graph.node if n.op_type == "QuantizeLinear" and n.input[0] not in weights]
+    scale = weights[activations[3].input[1]]
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * 100, scale.name))
+    replace_file(calibrated_copy / "calibrated" / "calibration.json", f"{graph}.{file}.onnx", model.SerializeToString())
+    code, _, err = cli("verify", calibrated_copy, "--images", dataset / "images", "--precision", "int8", *ON_CPU)
+    assert code == 1 and f"{'onnxruntime' if 'cpu' in file else 'simulator'} int8: the {graph} diverges first" in err
+
+
+def test_another_models_head_fails(cli, bundle_copy):
+    model = onnx.load(bundle_copy / "head.onnx")
+    tensor = next(tensor for tensor in model.graph.initializer if "interaction.reduce.weight" in tensor.name)
+    tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor)[::-1], tensor.name))
+    replace_file(bundle_copy / "manifest.json", "head.onnx", model.SerializeToString())
+    code, _, err = cli("verify", bundle_copy)
+    assert code == 1 and "the head diverges first" in err
+
+
+def test_graphs_in_each_others_places_fail(cli, bundle_copy):
+    backbone, head = ((bundle_copy / name).read_bytes() for name in ("backbone.onnx", "head.onnx"))
+    replace_file(bundle_copy / "manifest.json", "backbone.onnx", head)
+    replace_file(bundle_copy / "manifest.json", "head.onnx", backbone)
+    code, _, err = cli("verify", bundle_copy)
+    assert code and "the backbone graph" in err
