@@ -6,13 +6,25 @@
 cmake_minimum_required(VERSION 3.22)
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Turing, Ampere and Ada, Orin, Hopper; newer GPUs compile the PTX of the last.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 87-real 90)
+  # A Jetson names its chip in the device tree, which needs no access to the GPU.
+  set(DIFFDET_DEVICE_TREE /proc/device-tree/compatible CACHE FILEPATH "The board's list of compatible names")
+  if(EXISTS "${DIFFDET_DEVICE_TREE}")
+    file(STRINGS "${DIFFDET_DEVICE_TREE}" BOARD)
+  endif()
+  if(BOARD MATCHES "tegra23[49]")
+    set(CMAKE_CUDA_ARCHITECTURES 87)  # Orin
+  elseif(BOARD MATCHES "tegra264")
+    set(CMAKE_CUDA_ARCHITECTURES 110)  # Thor
+  else()
+    # Turing, Ampere and Ada, Orin, Hopper; newer GPUs compile the PTX of the last.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 87-real 90)
+  endif()
 endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 project(diffdet LANGUAGES CXX CUDA)
+message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
 option(DIFFDET_TESTS "Build the plugins' C++ tests" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -30,7 +42,8 @@ endif()
 if(TENSORRT_ROOT)
   find_path(TENSORRT_INCLUDE NvInferRuntime.h PATHS "${TENSORRT_ROOT}" PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE REQUIRED)
 else()
-  find_path(TENSORRT_INCLUDE NvInferRuntime.h PATH_SUFFIXES ${CMAKE_LIBRARY_ARCHITECTURE} NO_CACHE)
+  # JetPack has them in /usr/include/aarch64-linux-gnu.
+  find_path(TENSORRT_INCLUDE NvInferRuntime.h PATH_SUFFIXES ${CMAKE_LIBRARY_ARCHITECTURE} aarch64-linux-gnu NO_CACHE)
 endif()
 
 if(TENSORRT_INCLUDE)

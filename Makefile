@@ -1,3 +1,4 @@
+SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -7,7 +8,7 @@ FOLDERS := $(shell find api benchmarks calibration data engine export geometry m
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(FOLDERS) $(wildcard plugins/*.c* plugins/*.h)
 INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: demo test test-slow lint gpu-check
+.PHONY: demo test test-slow test-oldest lint gpu-check
 
 demo: .venv/demo.stamp
 	$(BIN)/diffdet demo --out demo
@@ -18,6 +19,15 @@ test: .venv/dev.stamp
 
 test-slow: .venv/dev.stamp
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow -rP
+
+# The runtime as JetPack 6 has it: Python 3.10 and NumPy 1, without PyTorch.
+OLDEST ?= python3.10
+test-oldest:
+	$(OLDEST) -m venv build/oldest
+	build/oldest/bin/pip install --quiet ".[build-rtx,dask,geo]" "numpy==1.26.*" "cuda-bindings<13" hypothesis pytest shapely
+	OMP_NUM_THREADS=1 build/oldest/bin/pytest -m "not slow" -k "not torch and not safetensors and not real_images" \
+		tests/api tests/calibration tests/data tests/engine tests/geometry/test_{boxes,precision,suppression,tiles}.py \
+		tests/benchmarks/test_{accuracy,report,verify}.py tests/test_examples.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from diffdet.engine import gpu
 from diffdet.engine.bundle import BUILTIN
 from diffdet.plugins import native
 from hypothesis import settings
-from support import needs
+from support import needs, write_dataset
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -48,6 +48,22 @@ def library():
 def bundle_copy(tmp_path):
     """The built-in bundle, somewhere else and free to damage."""
     return Path(shutil.copytree(BUILTIN, tmp_path / "bundle"))
+
+
+@pytest.fixture(scope="session")
+def calibrated(tmp_path_factory):
+    """The built-in bundle, calibrated on simulated scenes. Leave it as it is."""
+    from diffdet.cli import main
+
+    home = tmp_path_factory.mktemp("calibrated")
+    bundle, images = shutil.copytree(BUILTIN, home / "bundle"), write_dataset(home / "data", 12) / "images"
+    assert main(["calibrate", str(bundle), "--images", str(images), "--tolerance", "20"]) == 0
+    return Path(bundle)
+
+
+@pytest.fixture
+def calibrated_copy(calibrated, tmp_path):
+    return Path(shutil.copytree(calibrated, tmp_path / "bundle"))
 
 
 @pytest.fixture

@@ -1,12 +1,17 @@
 """Helpers that several test files share."""
 
+import json
 import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from diffdet.benchmarks import accuracy
 from diffdet.data.drawing import write_picture
 from diffdet.data.simulation import radar_scene
+from diffdet.engine.bundle import digest
 from diffdet.geometry import corners, iou
 from diffdet.geometry.resize import Resize
 from diffdet.models.spec import ModelSpec, PoolSpec, StageSpec
@@ -81,3 +86,43 @@ def shaken(module):
 
 def relative_error(got, wanted):
     return float((got.float().cpu() - wanted).norm() / wanted.norm())
+
+
+def edit_manifest(bundle, **changes):
+    path = bundle / "manifest.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def replace_file(record, name, content):
+    """Change a file of a bundle or a calibration, and its hash in `record` too, so that only its effects show."""
+    (record.parent / name).write_bytes(content)
+    fields = json.loads(record.read_text())
+    fields["files"][name] = digest(content)
+    record.write_text(json.dumps(fields))
+
+
+def peak_mb(*arguments, first="pass"):
+    """The peak memory of a command line, run in a process of its own."""
+    code = (
+        f"{first}; import re, sys; from diffdet.cli import main; status = main(sys.argv[1:]);"
+        "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]); sys.exit(status)"
+    )
+    run = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return int(run.stdout.split()[-1]) / 1024
+
+
+def write_geotiff(path, samples, **profile):
+    """Samples (h, w, bands), in UTM zone 33 north with half-metre pixels."""
+    rasterio = pytest.importorskip("rasterio")
+    (height, width, count), dtype = samples.shape, samples.dtype
+    profile = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 4e5, 0, -0.5, 6e6), **profile}
+    with rasterio.open(path, "w", "GTiff", width, height, count, dtype=dtype, **profile) as file:
+        file.write(samples.transpose(2, 0, 1))
+    return path
+
+
+def ap50(detector, samples):
+    return accuracy.score(samples, list(accuracy.detect_all(detector, [sample.image for sample in samples])))[
+        0
+    ].mean.ap50

@@ -1,12 +1,18 @@
-"""The manual's Python examples run, and its links lead somewhere."""
+"""The manual's commands and Python examples run, and its links lead somewhere."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+from diffdet.cli import build_parser
+from diffdet.data.simulation import radar_scene
+from diffdet.data.video import video_writer
+from support import write_dataset, write_geotiff
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -24,3 +30,42 @@ def test_links(page):
 def test_examples(code, capsys):
     exec(code, {})
     assert "ship" in capsys.readouterr().out
+
+
+COMMANDS = sorted({
+    shlex.join(shlex.split(line, comments=True))
+    for page in PAGES
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)
+    for line in re.findall(r"(?:^|-m )(diffdet .*)", block, re.M)
+})  # fmt: skip
+# These need a device, a cluster or minutes. Here they are only parsed; each has a test of its own elsewhere.
+ELSEWHERE = re.compile(r"camera:|--scheduler|--workers|--job|diffdet (export|doctor|demo)\b")
+SHORTENED = {
+    "train": "--iterations 1 --batch 1 --crop 64 --init builtin",
+    "bench": "--seconds 0 --size 64 --boxes 20",
+    "report": "--seconds 0 --seeds 1 --steps 1,2 --boxes 20 --budget-ms 9999",
+    "calibrate": "--tolerance 100",
+    "verify": "--backend onnxruntime",
+}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands(command, cli, request, tmp_path, monkeypatch):
+    arguments = shlex.split(command)[1:]
+    assert build_parser().parse_args(arguments).run
+    if ELSEWHERE.search(command):
+        return
+    if arguments[0] == "build":
+        pytest.importorskip("tensorrt_rtx")
+    monkeypatch.chdir(tmp_path)
+    request.getfixturevalue("calibrated_copy")  # as bundle/
+    for folder in ("dataset/train", "dataset/val"):
+        write_dataset(tmp_path / folder, 8 if "train" in folder else 2, 128)
+    shutil.copytree("dataset/train/images", "images")
+    shutil.copytree("dataset/val/images", "demo")
+    Path("demo/0.png").rename("demo/scene.png")
+    write_geotiff(tmp_path / "scene.tif", radar_scene(128, 256)[0][..., [0] * 4].astype("uint16") * 8)
+    with video_writer(tmp_path / "flight.mp4", 10) as add:
+        add(radar_scene(128, 128)[0])
+    code, _, err = cli(*arguments, *SHORTENED.get(arguments[0], "").split())
+    assert code == 0, err

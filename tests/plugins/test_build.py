@@ -79,3 +79,24 @@ def test_the_real_registry_loads_the_plugin(plugin_build):
     needs(installed("tensorrt_lean"), "tensorrt-lean")
     output = run(sys.executable, "-c", REGISTRY, plugin_build / "libdiffdet_plugins.so")
     assert "strides bins samples orientations finest" in output
+
+
+@pytest.mark.parametrize(("chip", "architecture"), [("tegra234", 87), ("tegra264", 110)])
+def test_a_jetsons_architecture_comes_from_its_device_tree(tmp_path, monkeypatch, chip, architecture):
+    needs(shutil.which("nvcc"), "nvcc")
+    monkeypatch.delenv("CUDAARCHS", raising=False)
+    (tree := tmp_path / "compatible").write_bytes(f"nvidia,p3767-0005\0nvidia,{chip}\0".encode())
+    report = run("cmake", "-S", SOURCE, "-B", tmp_path / "build", f"-DDIFFDET_DEVICE_TREE={tree}")
+    assert f"CUDA architectures: {architecture}\n" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source", sorted([*SOURCE.glob("plugins/*.cu"), *SOURCE.glob("plugins/*.cpp")]), ids=lambda path: path.name
+)
+def test_sources_compile_for_aarch64(tmp_path, source):
+    if not (compiler := shutil.which("aarch64-linux-gnu-g++")) or not ROOTS:
+        pytest.skip("needs aarch64-linux-gnu-g++, and TensorRT's headers in TENSORRT_ROOT")
+    flags = ["-std=c++17", "-arch=sm_87", "-DDIFFDET_TENSORRT", f"-I{ROOTS[0]}/include", "-ccbin", compiler]
+    run("nvcc", *flags, "-target-dir", "x86_64-linux", "-c", source, "-o", tmp_path / "out.o")
+    assert (tmp_path / "out.o").read_bytes()[18] == 183  # ELF's number for AArch64
