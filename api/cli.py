@@ -1,6 +1,7 @@
 """The `diffdet` command."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # diffdet names a bad file itself, in one line.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # names that the terminal's encoding lacks
     log, handler = logging.getLogger("diffdet"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)

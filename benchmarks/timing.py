@@ -1,7 +1,7 @@
 """Timing of calls that wait for their own work."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,10 +35,23 @@ def _durations(call: Callable[[], object], seconds: float, fewest: int) -> list[
     return durations
 
 
-def measure(call: Callable[[], object], seconds: float, per: int = 1) -> Timing:
-    """Warm up, then repeat `call` for about `seconds`. It does `per` units of work."""
+def _warm_durations(call: Callable[[], object], seconds: float, fewest: int) -> list[float]:
     call()  # may build, compile or capture
     _durations(call, seconds / 5, 0)
-    durations = np.array(_durations(call, seconds, _FEWEST)) * 1000 / per
-    median, p90, p99 = np.percentile(durations, [50, 90, 99]).tolist()
+    return _durations(call, seconds, fewest)
+
+
+def _summary(durations: list[float], per: int) -> Timing:
+    median, p90, p99 = np.percentile(np.array(durations) * 1000 / per, [50, 90, 99]).tolist()
     return Timing(median, p90, p99, len(durations))
+
+
+def measure(call: Callable[[], object], seconds: float, per: int = 1) -> Timing:
+    """Warm up, then repeat `call` for about `seconds`. It does `per` units of work."""
+    return _summary(_warm_durations(call, seconds, _FEWEST), per)
+
+
+def measure_each(calls: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
+    """The same for several calls, in rounds, so that a drift in the machine's speed does not reorder them."""
+    rounds = [[_warm_durations(call, seconds / _FEWEST, 1) for call in calls] for _ in range(_FEWEST)]
+    return [_summary([duration for part in own for duration in part], 1) for own in zip(*rounds, strict=True)]

@@ -10,13 +10,13 @@ from polygraphy.logger import G_LOGGER
 
 from ..data.labels import Sample
 from ..data.results import Detections
-from ..engine import probe
+from ..engine import PRECISIONS, probe
 from ..engine.agreement import compare, dithered
 from ..engine.bundle import PROBE, Bundle
 from ..engine.calibrated import Variant
 from ..engine.detector import Detector
 from ..engine.sampling import Job
-from ..engine.selection import PRECISIONS, runnable
+from ..engine.selection import runnable
 from ..engine.settings import AS_IT_IS
 from ..engine.sources import load
 from ..errors import DiffdetError

@@ -74,6 +74,7 @@ class Trials:
         # Per frame at the bundle's own number of steps.
         runs = {name: own.runs / (settings.steps if name == "head" else 1) for name, own in watched.items()}
         self._macs = {(name, node): n / runs[name] for name, own in watched.items() for node, n in own.macs.items()}
+        self._placed: dict[tuple[str, bool], tuple[set[str], bytes]] = {}  # the latest, as a full-size head takes long
         self.blocks = [block for own in layers.values() for block in own.blocks]
 
     def overflowing(self) -> list[str]:
@@ -90,7 +91,11 @@ class Trials:
         return sum(self._macs[key] for key in chosen) / sum(self._macs.values())
 
     def graphs(self, kept: Collection[str], cpu: bool) -> dict[str, bytes]:
-        return {name: place(own, self._limits[name], kept, cpu) for name, own in self._layers.items()}
+        for name, own in self._layers.items():
+            mine = own.blocks.keys() & set(kept)
+            if (name, cpu) not in self._placed or self._placed[name, cpu][0] != mine:
+                self._placed[name, cpu] = mine, place(own, self._limits[name], mine, cpu)
+        return {name: self._placed[name, cpu][1] for name in self._layers}
 
     def backend(self, kept: Collection[str], cpu: bool) -> OnnxRuntimeBackend:
         graphs = self.graphs(kept, cpu)

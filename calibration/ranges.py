@@ -2,7 +2,6 @@
 
 import numpy as np
 
-METHODS = ("max", "percentile", "entropy")
 _PERCENTILE = 99.999
 _LEVELS, _BINS = 128, 2048
 

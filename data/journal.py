@@ -13,12 +13,14 @@ from .files import write_bytes
 from .results import Detections
 from .sources import absolute
 
+FINISHED = ".finished"
+
 
 class Journal:
     """One entry for each result name: its input, that file's size and time, the run's settings, the detections."""
 
     def __init__(self, folder: Path, settings: str) -> None:
-        self._folder, self._settings = folder / ".finished", settings
+        self._folder, self._settings = folder / FINISHED, settings
 
     def _entry(self, name: Path) -> Path:
         return self._folder / f"{hashlib.sha256(bytes(name)).hexdigest()[:32]}.npz"

@@ -15,7 +15,7 @@ from ..errors import DiffdetError, require
 from . import formats
 from .drawing import annotate, write_picture
 from .files import check_writable, staged, write_bytes, write_json
-from .journal import Journal
+from .journal import FINISHED, Journal
 from .labels.coco import Coco
 from .labels.sample import class_key
 from .results import Detections
@@ -38,6 +38,14 @@ def _distinct(wanted: Sequence[str], fuller: Sequence[str]) -> list[str]:
 
 def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEOS
+
+
+def without_results(paths: list[Path], folder: Path) -> list[Path]:
+    """Where the results lie among the inputs, an earlier run's pictures are no inputs."""
+    if not (folder / FINISHED).exists():
+        return paths
+    ours = _OF_IMAGES["picture"], _OF_VIDEOS["picture"]
+    return [p for p in paths if not (p.name.endswith(ours) and absolute(p).is_relative_to(absolute(folder)))]
 
 
 class ResultFolder:

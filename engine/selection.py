@@ -2,13 +2,10 @@
 
 from ..errors import EXTRAS, DiffdetError, installed, require
 from ..plugins import native
-from . import gpu, probe
+from . import BACKENDS, PRECISIONS, gpu, probe
 from .backend import Backend
 from .bundle import GRAPHS, PROBE, WEIGHTS, Bundle
 from .calibrated import Variant
-
-BACKENDS = ("tensorrt", "torch", "onnxruntime", "simulator")
-PRECISIONS = ("fp32", "fp16", "int8")
 
 
 def _torch_has_gpu() -> bool:

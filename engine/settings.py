@@ -14,6 +14,7 @@ from ..errors import DiffdetError, check_whole
 from ..geometry.diffusion import TIMESTEPS, ddim_coefficients
 from ..geometry.tiles import Tiling, check_tiles, default_tile
 from ..plugins.native import MAX_CANDIDATES
+from . import ENSEMBLES
 from .bundle import Manifest
 
 MAX_STEPS, MAX_BOXES = 100, 10_000
@@ -86,7 +87,7 @@ class Settings:
             raise DiffdetError(f"this model is a {self.manifest.family}, which makes one pass and has no steps; use 1")
         if not isinstance(self.score, numbers.Real) or not 0 <= self.score <= 1:
             raise DiffdetError(f"score must be from 0 to 1, not {self.score!r}")
-        if self.ensemble not in ("all", "last"):
+        if self.ensemble not in ENSEMBLES:
             raise DiffdetError(f"ensemble must be 'all' or 'last', not {self.ensemble!r}")
         if self.pooled_steps * self.boxes > MAX_CANDIDATES:
             raise DiffdetError(f"steps times boxes must not exceed {MAX_CANDIDATES}; lower one, or use ensemble 'last'")

@@ -72,11 +72,12 @@ def compile_in_fp16(graph, boxes=4000):
 
 
 def compile_in_int8(bundle, image, graphs):
-    """The sizes of engines with every block in INT8, by ranges from one step on one image."""
+    """The sizes of engines with the backbone and the last stage in INT8, by ranges from one step on one image."""
     needs(installed("tensorrt_rtx"), "TensorRT-RTX")
     layers = {name: Layers(name, bundle.read(file)) for name, file in GRAPHS.items()}
     observer, job = Observer(layers), Job([image], Settings(bundle.manifest, 1, 20))
     list(sample(observer, job.pixels(), job.sizes, job.noise, job.settings.coefficients))
+    earlier = [block for block in layers["head"].blocks if "stages.5" not in block]  # alike, and slow to quantise
     for name in graphs:
-        graph = place(layers[name], observer.graphs[name].limits("max"), (), cpu=False)
+        graph = place(layers[name], observer.graphs[name].limits("max"), earlier, cpu=False)
         yield len(compile_graph(graph, "int8", Profile(1, 4000, 1024), plugins=False)[0])

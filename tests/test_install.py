@@ -4,8 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import Distribution
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from support import write_dataset
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +29,10 @@ def test_a_wheel_works_from_another_folder_without_torch(tmp_path):
     run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-compile", wheel)
     assert sum(path.stat().st_size for path in home.rglob("*") if path.is_file() and not path.is_symlink()) < 500e6
     assert not list(home.glob("lib/*/site-packages/torch*"))
+
+    (requires,) = (r for r in Distribution.at(next(home.glob("lib/*/*/diffdet-*-info"))).requires if "opencv" in r)
+    kernels = "5.15.148-tegra", "6.8.0-generic"
+    assert [Requirement(requires).marker.evaluate({"platform_release": name}) for name in kernels] == [False, True]
 
     assert "11 of 11 ships" in run(home / "bin/diffdet", "demo")
     assert (tmp_path / "demo" / "report.html").exists()

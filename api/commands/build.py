@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from .options import PRECISIONS, add_bundle, number
+from ..engine import PRECISIONS
+from .options import add_bundle, number
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 
+from ..calibration import METHODS
 from . import options
 
 
@@ -11,7 +12,7 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     options.add_bundle(parser)
     add("--images", nargs="+", required=True, metavar="DIR", help="folders, files or globs like those it will meet")
-    add("--method", choices=["max", "percentile", "entropy"], default="percentile", help="default: percentile")
+    add("--method", choices=METHODS, default="percentile", help="default: percentile")
     add(
         "--tolerance",
         type=options.number(float, 0, 100),

@@ -41,7 +41,7 @@ def run(args: Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         samples = []
         for seed in range(1, 1 + _REPORTED):
-            scene, ships = radar_scene(256, 384, seed)
+            scene, ships = radar_scene(256, 256, seed)
             write_picture(path := Path(scratch, f"simulated-{seed}.png"), scene)
             samples.append(Sample.of(path, [Labelled(box, "ship") for box in ships]))
         grid = sweep.Grid([detector.precision], counts, boxes=(30, 100), ensembles=["all"], seeds=range(2))

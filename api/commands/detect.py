@@ -117,7 +117,7 @@ def _open(args: Namespace) -> "Detector | Cluster":
 
 def run(args: Namespace) -> int:
     from ..data.labels.coco import Coco
-    from ..data.outputs import ResultFolder, is_video
+    from ..data.outputs import ResultFolder, is_video, without_results
     from ..data.sources import CAMERA, IMAGES, VIDEOS, expand
     from ..engine.bundle import Bundle
     from ..engine.calibrated import Variant
@@ -129,6 +129,7 @@ def run(args: Namespace) -> int:
     kinds = sorted({kind for group in args.format or [_USUAL] for kind in group})
     cameras = [name for name in args.sources if name.startswith(CAMERA)]
     paths = expand([name for name in args.sources if name not in cameras], (*IMAGES, *VIDEOS))
+    paths = without_results(paths, args.out) if args.out else paths
     moving = cameras or list(filter(is_video, paths))
     if moving and (set(kinds) - set(_USUAL) or args.workers or args.scheduler):
         raise DiffdetError(f"{moving[0]} is video, which takes only json and picture, and no Dask; run it by itself")

@@ -3,17 +3,16 @@
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from ..engine import BACKENDS, ENSEMBLES, PRECISIONS
 
 if TYPE_CHECKING:
     from ..data.labels import Sample
     from ..engine.detector import Detector
 
-BACKENDS = ["tensorrt", "torch", "onnxruntime", "simulator"]
-PRECISIONS = ["fp32", "fp16", "int8"]
-ENSEMBLES = ["all", "last"]
 DATASET = "a folder of images and labels, a YOLO YAML file or a COCO JSON file"
 SAMPLING, SCENES = ("steps", "boxes", "seed", "ensemble"), ("tile", "overlap", "bands", "levels")
 
@@ -36,7 +35,7 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     return parse
 
 
-def one_of(choices: list[str]) -> Callable[[str], str]:
+def one_of(choices: Sequence[str]) -> Callable[[str], str]:
     def choice(text: str) -> str:
         if text.lower() not in choices:
             raise ArgumentTypeError(f"choose from {', '.join(choices)}, not {text!r}")

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from ..engine import ENSEMBLES, PRECISIONS
 from ..errors import DiffdetError
 from . import options
 from .options import number, one_of, several
@@ -15,13 +16,13 @@ def configure(parser: ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="DIR", help="gets report.html, its plots, CSV and JSON")
     options.add_dataset(parser)
     options.add_model(parser, precision=False)
-    add("--precision", type=several(one_of(options.PRECISIONS)), metavar="P,P", help="default: the back end's own")
+    add("--precision", type=several(one_of(PRECISIONS)), metavar="P,P", help="default: the back end's own")
     add("--steps", type=several(int), metavar="N,N", help="default: 1,2,4")
     add("--boxes", type=several(int), metavar="N,N", help="default: the bundle's, and a third and a sixth of it")
     add(
         "--ensemble",
-        type=several(one_of(options.ENSEMBLES)),
-        default=options.ENSEMBLES,
+        type=several(one_of(ENSEMBLES)),
+        default=ENSEMBLES,
         metavar="R,R",
         help="default: all,last",
     )

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..engine import BACKENDS, PRECISIONS
 from . import options
 from .options import one_of, several
 
@@ -20,8 +21,8 @@ def configure(parser: ArgumentParser) -> None:
     options.add_bundle(parser)
     add("--dataset", type=Path, help="labelled images, which add AP; with only --images, unlabelled ones")
     options.add_dataset(parser)
-    add("--backend", type=several(one_of(options.BACKENDS)), metavar="B,B", help="default: all that run here")
-    add("--precision", type=several(one_of(options.PRECISIONS)), metavar="P,P", help="default: all; int8 if calibrated")
+    add("--backend", type=several(one_of(BACKENDS)), metavar="B,B", help="default: all that run here")
+    add("--precision", type=several(one_of(PRECISIONS)), metavar="P,P", help="default: all; int8 if calibrated")
     options.add_sampling(parser)
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     options.add_scenes(parser)

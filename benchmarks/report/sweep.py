@@ -19,7 +19,7 @@ from ...engine.settings import Settings
 from ...errors import DiffdetError
 from .. import machine
 from ..accuracy import Accuracy, Scorer, unknown_classes, upright
-from ..timing import Timing, measure
+from ..timing import Timing, measure_each
 
 MAX_RUNS = 2000
 
@@ -135,11 +135,10 @@ def run(
             for own, scorer in zip(variants, scorers, strict=True):
                 setting = Setting(detector.precision, own.steps, own.boxes, own.ensemble)
                 seeds.setdefault(setting, []).append(scorer.result(rule))
-            for setting in progress(seeds, "timing", len(seeds), "setting"):
-                frame = partial(
-                    detector, pixels, steps=setting.steps, boxes=setting.boxes, ensemble=setting.ensemble, tile=0
-                )
-                sweep.points.append(Point(setting, seeds[setting], measure(frame, seconds)))
+            frames = [
+                partial(detector, pixels, steps=s.steps, boxes=s.boxes, ensemble=s.ensemble, tile=0) for s in seeds
+            ]
+            sweep.points += map(Point, seeds, seeds.values(), measure_each(frames, seconds))
             if not sweep.refinement:
                 steps = detector.steps(
                     pixels, steps=min(8, max(grid.steps)), boxes=max(grid.boxes), ensemble="last", tile=0

@@ -1,6 +1,7 @@
 """One image's labelled objects, whatever their file's format."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ _DIFFICULTY = {"": False, "0": False, "1": True, "2": True, "false": False, "tru
 
 def class_key(name: str) -> str:
     """What all spellings of a class share: "Small vehicle" and "small_vehicle" are both "small-vehicle"."""
-    return re.sub(r"[\s_-]+", "-", name.strip().lower())
+    return re.sub(r"[\s_-]+", "-", unicodedata.normalize("NFKC", name).strip().lower())
 
 
 def numbers(fields: Sequence[object]) -> list[float]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from ...errors import DiffdetError, first_line
+from ...errors import DiffdetError
 from ..files import read_text
 from ..images import open_image
 from ..sources import IMAGES, absolute, listing
@@ -34,11 +34,11 @@ def _names(path: Path) -> dict[int, str]:
     if path.suffix.lower() not in YAML:
         return dict(enumerate(read_class_names(path)))
     names = _settings(path).get("names")
-    try:
-        pairs = list(enumerate(names) if isinstance(names, list) else names.items())  # type: ignore[union-attr]
-        return {int(label): name.strip() for label, name in pairs}
-    except (AttributeError, ValueError) as error:
-        raise DiffdetError(f"{path} does not list its classes ({first_line(error)}); give 'names: [a, b]'") from None
+    names = dict(enumerate(names)) if isinstance(names, list) else names
+    pairs = list(names.items()) if isinstance(names, dict) else []
+    if not pairs or not all(str(label).isdecimal() and isinstance(name, str) and name.strip() for label, name in pairs):
+        raise DiffdetError(f"{path} does not give each class a number and a name; write 'names: [a, b]'")
+    return {int(label): name.strip() for label, name in pairs}
 
 
 def names_near(labels: Path) -> dict[int, str] | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -68,10 +69,13 @@ class Record:
         return replace(self, gpu=self.gpu or wanted.gpu, profile=wanted.profile).stem == wanted.stem
 
 
-def building(bundle: Bundle) -> FileLock:
+def building(bundle: Bundle) -> AbstractContextManager[object]:
     """Processes take turns to find, build and load a bundle's engines, so none sees another's half-written pair."""
     folder = bundle.derived("engines")[0]
-    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        return nullcontext()  # a read-only system can only load
     return FileLock(folder.resolve() / ".lock", is_singleton=True)
 
 

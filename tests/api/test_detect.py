@@ -104,6 +104,11 @@ def test_what_changed_is_done_again(cli, images, tmp_path):
     assert_refused(cli("detect", other, "--out", tmp_path / "out"), "would replace those of")
 
 
+def test_results_beside_their_inputs_resume_too(cli, images):
+    assert cli("detect", images, "--out", images, *QUICK)[0] == 0
+    assert cli("detect", images, "--out", images, *QUICK) == (0, "", "3 of 3 files were finished by an earlier run\n")
+
+
 def test_video_gives_a_line_for_each_frame_and_a_film(cli, clip, tmp_path):
     assert cli("detect", clip, "--out", tmp_path / "out", *QUICK)[0] == 0
     lines = list(map(json.loads, (tmp_path / "out" / "vidéo.mp4.jsonl").read_text().splitlines()))

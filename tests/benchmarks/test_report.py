@@ -36,7 +36,9 @@ def dataset(tmp_path):
 def test_a_sweep_equals_eval_and_runs_the_backbone_once_for_each_image(cli, dataset, calibrated, tmp_path, monkeypatch):
     runs, backbone = [], OnnxRuntimeBackend.backbone
     monkeypatch.setattr(OnnxRuntimeBackend, "backbone", lambda self, *own: runs.append(1) or backbone(self, *own))
-    monkeypatch.setattr("diffdet.benchmarks.report.sweep.measure", lambda *_: Timing(1, 1, 1, 0))
+    monkeypatch.setattr(
+        "diffdet.benchmarks.report.sweep.measure_each", lambda calls, _: [Timing(1, 1, 1, 0)] * len(calls)
+    )
     grid = ["--steps", "2,1", "--boxes", "20,40", "--precision", "fp32,int8", "--model", calibrated]
     assert cli("report", dataset, "--out", tmp_path, *grid, *QUICK)[0] == 0
     assert len(runs) == 2 * 2 + 1  # and once for the picture

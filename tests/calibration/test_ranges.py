@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from diffdet.calibration.ranges import METHODS, Histogram
+from diffdet.calibration import METHODS
+from diffdet.calibration.ranges import Histogram
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -93,7 +93,7 @@ def test_rare_classes_are_repeated_by_the_root_of_their_rarity(samples):
 
 def test_the_papers_weights():
     box, target = torch.tensor([[[12.0, 10, 8, 8, 0]]]), torch.tensor([[[10.0, 10, 8, 8, 0]]])
-    losses = detection_loss(torch.zeros(1, 1, 1), box, batch_of(target, [0]), Recipe(), encoder=False)
+    losses = detection_loss(torch.zeros(1, 1, 1), box, batch_of(target, [0]), Recipe(), torch.zeros(1))
     assert losses.tolist() == pytest.approx([2 * 0.25 * 0.25 * math.log(2), 2 * 2 / 8, 5 * (1 - 0.6)])
 
 
@@ -184,7 +184,7 @@ def test_surplus_boxes_on_an_object_are_not_called_background():
     target, recipe = torch.tensor([[[10.0, 10, 8, 8, 0]]]), replace(PRESETS["small"][1], top_k=1)
     logits = torch.zeros(1, 3, 1, requires_grad=True)
     boxes = torch.tensor([[[x, 10.0, 8, 8, 0] for x in (10, 10.5, 15)]])
-    detection_loss(logits, boxes, batch_of(target, [0]), recipe, encoder=False).sum().backward()
+    detection_loss(logits, boxes, batch_of(target, [0]), recipe, torch.zeros(1)).sum().backward()
     assert logits.grad.flatten().sign().tolist() == [-1, -1, 1]
 
 
