@@ -67,7 +67,7 @@ _SMALL = ModelSpec(
     renewal=0.0,  # a renewed box would only start from the same conditional box again
     steps=3,
     conditions=500,
-    nms=0.3,
+    nms=0.2,
     resize=Resize(enlarge=False),
 )
 _COCO = Recipe(

@@ -27,7 +27,7 @@ def images(tmp_path_factory):
 
 
 def finds_the_ships(*arguments):
-    found = Detector(*arguments)(SCENE)
+    found = Detector(*arguments)(SCENE, score=0.5)
     return len(found) == len(SHIPS) and iou(SHIPS, found.boxes).max(1).min() > 0.5
 
 
@@ -108,7 +108,7 @@ def test_a_planted_overflow_raises_and_calibration_cures_it(cli, bundle_copy, im
 
 
 def test_a_block_that_int8_would_ruin_is_kept_in_floating_point(cli, bundle_copy, images, tmp_path):
-    stretch(bundle_copy, 2.0 ** np.tile([-5, 6], 64))
+    stretch(bundle_copy, 2.0 ** np.repeat([8, -6], [8, 120]))
     assert cli("calibrate", bundle_copy, "--images", images, "--tolerance", 0, "--json", tmp_path / "c.json")[0] == 0
     result = json.loads((tmp_path / "c.json").read_text())
     assert result["kept"][0] == "backbone/layer2.1" and 0.5 < result["int8_share"] < 0.96

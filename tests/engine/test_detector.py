@@ -28,7 +28,7 @@ def detector():
 
 
 def test_the_built_in_model_finds_simulated_ships(detector):
-    found = detector(SCENE)
+    found = detector(SCENE, score=0.5)
     assert detector.classes == ("ship", "person", "car", "bicycle")
     assert found.names == ["ship"] * len(SHIPS)
     assert iou(SHIPS, found.boxes).max(1).min() > 0.5

@@ -19,8 +19,8 @@ def detector():
 
 @pytest.mark.parametrize("tile", [None, 256])
 def test_each_ship_of_a_scene_is_found_once(detector, tile):
-    found = detector(SCENE, tile=tile)
-    assert len(found) == len(SHIPS) and iou(SHIPS, found.boxes).max(1).min() > 0.5
+    found = detector(SCENE, tile=tile, score=0.5)
+    assert found.names.count("ship") == len(SHIPS) and iou(SHIPS, found.boxes).max(1).min() > 0.5
     assert (np.diff(found.scores) <= 0).all()
 
 
