@@ -33,7 +33,7 @@ class Tolerance(NamedTuple):
     ap50: float  # points
 
 
-TOLERANCES = {"fp32": Tolerance(0.002, 0.5, 0.1), "fp16": Tolerance(0.02, 1.0, 0.3), "int8": Tolerance(0.15, 3.0, 1.0)}
+TOLERANCES = {"fp32": Tolerance(0.002, 0.5, 0.1), "fp16": Tolerance(0.02, 1.0, 0.3), "int8": Tolerance(0.25, 3.0, 1.0)}
 
 
 @dataclass

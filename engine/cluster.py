@@ -65,8 +65,9 @@ def _scene(path: Path, reading: Any, _run: str) -> Any:
 def _detect(model: _Model, run: str, path: Path, windows: list[Window], options: Options) -> Any:
     detector = _detector(model)
     try:
-        scene = _scene(path, detector.settings(**options).reading, run)
-        plain: Options = {**options, **AS_IT_IS}
+        settings = detector.settings(**options)
+        scene = _scene(path, settings.reading, run)
+        plain: Options = {**options, **AS_IT_IS, "boxes": settings.boxes}
         return detector([scene[window] for window in windows] if windows else [scene], **plain)
     except DiffdetError as error:
         return error

@@ -37,7 +37,7 @@ class Options(TypedDict, total=False):
     noise: ArrayLike | None
     """A standard-normal first draw to use instead of the seed's, shaped (boxes, ...)."""
     tile: int | None
-    """The side of a scene's tiles, or 0 for none; by default the model's size, for an image well beyond it."""
+    """The side of a scene's tiles, or 0 for none; by default the model's own, for an image well beyond it."""
     overlap: int | None
     """The least overlap of tiles; by default 200 for a tile of 1024, and in proportion."""
     bands: Sequence[int] | None
@@ -74,7 +74,10 @@ class Settings:
         reading = Reading(
             **{name: tuple(np.ravel(given.pop(name)).tolist()) for name in {"bands", "levels"} & set(given)}
         )
-        boxes = manifest.boxes if first is None else len(first)
+        check_tiles(tile := given.get("tile"), given.get("overlap"), rule := manifest.resize)
+        # A larger tile than the model's own holds more objects, and gets as many more boxes.
+        area = max(1, min(tile or 0, rule.long_side) / rule.tile_side) ** 2 if rule.tile else 1
+        boxes = min(MAX_BOXES, round(manifest.boxes * area)) if first is None else len(first)
         given = {"steps": manifest.steps, "boxes": boxes, "ensemble": manifest.ensemble, "score": SCORE, **given}
         return cls(manifest, first_draw=first, reading=reading, **given)
 
@@ -82,7 +85,6 @@ class Settings:
         check_whole("steps", self.steps, 1, MAX_STEPS)
         check_whole("boxes", self.boxes, 1, MAX_BOXES)
         check_whole("seed", self.seed, 0, 2**64 - 1)
-        check_tiles(self.tile, self.overlap, self.manifest.resize)
         if self.steps > 1 and not self.manifest.timesteps:
             raise DiffdetError(f"this model is a {self.manifest.family}, which makes one pass and has no steps; use 1")
         if not isinstance(self.score, numbers.Real) or not 0 <= self.score <= 1:

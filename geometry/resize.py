@@ -19,6 +19,11 @@ class Resize:
     enlarge: bool = True
     antialias: bool = False  # Pillow's filter, which widens when it shrinks; otherwise OpenCV's
     square: bool = False  # fill up to a square of `long_side` with black, which counts as image
+    tile: int = 0  # the side of a scene's tiles, for a model whose boxes would be too few for a full-size one
+
+    @property
+    def tile_side(self) -> int:
+        return min(self.tile or self.long_side, self.long_side, self.short_side)
 
     def factor(self, size: tuple[int, ...]) -> float:
         factor = min(self.long_side / max(size[:2]), self.short_side / min(size[:2]))

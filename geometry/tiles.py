@@ -23,16 +23,16 @@ def check_tiles(tile: int | None, overlap: int | None, rule: Resize) -> None:
     if tile not in (None, 0):
         check_whole("tile", tile, 64, 8192)
     if overlap is not None:
-        check_whole("overlap", overlap, 8, (tile or min(rule.long_side, rule.short_side)) // 2)
+        check_whole("overlap", overlap, 8, (tile or rule.tile_side) // 2)
 
 
 def default_tile(shape: tuple[int, ...], rule: Resize, upright: bool) -> int:
-    """The model's own size for an image that it would shrink too far, and otherwise 0.
+    """The model's own tile for an image that it would shrink too far, and otherwise 0.
 
     Upright models are made for photographs, whose objects grow with the resolution.
     """
     whole = max(shape[:2]) <= _DOTA_TILE or rule.factor(shape) >= (0.25 if upright else 0.8)
-    return 0 if whole else min(rule.long_side, rule.short_side)
+    return 0 if whole else rule.tile_side
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,8 @@ _SMALL = ModelSpec(
     signal_scale=8.0,  # so that a step's boxes outlast the noise that is added to them
     renewal=0.0,  # a renewed box would only start from the same conditional box again
     steps=3,
-    conditions=500,
     nms=0.2,
-    resize=Resize(enlarge=False),
+    resize=Resize(enlarge=False, tile=640),
 )
 _COCO = Recipe(
     iterations=450_000,

@@ -47,6 +47,7 @@ def run(args: Namespace) -> None:
         grid = sweep.Grid([detector.precision], counts, boxes=(30, 100), ensembles=["all"], seeds=range(2))
         if "ship" in detector.classes:
             result = sweep.run(args.model, detector.backend, samples, grid, dataset="simulated scenes", seconds=0)
+            result.about["folder"] = "a temporary folder"
             files.write(result, args.out)
             print(page.answer(result, None), f"See {args.out / files.PAGE}", sep="\n")
     print(f"See {args.out / 'steps.png'}")

@@ -77,7 +77,7 @@ def add_sampling(parser: ArgumentParser) -> None:
 
 def add_scenes(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("scenes and deep images").add_argument
-    add("--tile", type=int, help="the side of a tile, or 0 for none (default: the model's size, for large images)")
+    add("--tile", type=int, help="the side of a tile, or 0 for none (default: the model's own, for large images)")
     add("--overlap", type=int, help="the least overlap of tiles (default: 200 in 1024)")
     add("--bands", type=several(int), metavar="R,G,B", help="one band or three, counted from 1")
     add(

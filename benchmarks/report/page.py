@@ -63,7 +63,7 @@ def _about(sweep: Sweep) -> list[tuple[str, object]]:
     about, machine = sweep.about, sweep.about["machine"]
     rows = [
         ("Model", f"{about['model']} ({about['family']})"),
-        ("Dataset and split", f"{about['dataset']}: {about['images']} images"),
+        ("Dataset and split", f"{about['dataset']}: {about['images']} images in {about['folder']}"),
         ("AP rule", f"{about['rule']}; exact IoU; difficult objects ignored; mAP is the mean over IoU 0.5 to 0.95"),
         ("Seeds", f"{', '.join(map(str, about['seeds']))}; ± and error bars are one standard deviation"),
         ("Ensemble rules", "all: every step is pooled before NMS; last: the last step alone"),

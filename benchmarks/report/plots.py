@@ -1,6 +1,7 @@
 """The report's plots, as PNG files."""
 
 import io
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,17 +57,22 @@ def pareto(sweep: Sweep, budget_ms: float | None) -> bytes:
     figure = Figure((8, 4.6), layout="constrained")
     axes, front, metric = figure.subplots(), sweep.front(), sweep.metric
     counts = sorted({point.setting.steps for point in sweep.points})
-    for precision, steps in dict.fromkeys(point.setting[:2] for point in sweep.points):
-        group = [point for point in sweep.points if point.setting[:2] == (precision, steps)]
+    groups = defaultdict(list)
+    for point in sweep.points:
+        groups[point.setting.precision, point.setting.steps, point.setting.ensemble].append(point)
+    for (precision, steps, rule), group in groups.items():
         style = {"color": _COLOURS[counts.index(steps) % len(_COLOURS)], "linestyle": "none"}
-        _draw(axes, [p.latency.median for p in group], group, metric, label=f"{precision}, steps {steps}", **style)
+        style |= {"markerfacecolor": "white"} if rule == "last" else {}
+        _draw(
+            axes, [p.latency.median for p in group], group, metric, label=f"{precision}, steps {steps}, {rule}", **style
+        )
     xs, ys = [point.latency.median for point in front], [point.mean(metric) for point in front]
     axes.step(xs, ys, where="post", color="0.35", linewidth=1, label="Pareto front (steps x boxes)", zorder=1)
-    for number, (point, x, y) in enumerate(zip(front, xs, ys, strict=True)):
-        words, offset = f"{point.setting.steps}x{point.setting.boxes}", (-5, 7) if number % 2 else (5, -13)
-        axes.annotate(
-            words, (x, y), offset, textcoords="offset points", fontsize=8, ha="right" if number % 2 else "left"
-        )
+    # Where both rules are on the front, one label serves.
+    for words, place in {
+        f"{p.setting.steps}x{p.setting.boxes}": xy for p, *xy in zip(front, xs, ys, strict=True)
+    }.items():
+        axes.annotate(words, (place[0], place[1]), (-5, 9), textcoords="offset points", fontsize=8, ha="right")
     if budget_ms:
         axes.axvline(budget_ms, color="0.35", linestyle=":", label=f"budget, {budget_ms:g} ms")
     axes.set(

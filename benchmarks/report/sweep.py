@@ -1,6 +1,7 @@
 """Measures every combination of precision, steps, boxes and ensemble rule, over several seeds."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from ...data.drawing import annotate
 from ...data.images import open_image
 from ...data.labels import Sample
 from ...data.progress import progress
+from ...data.sources import absolute
 from ...engine.bundle import Bundle
 from ...engine.detector import Detector
 from ...engine.settings import Settings
@@ -122,6 +124,7 @@ def run(
     timed = f"{'a tile, one of ' + str(tiles) + ', of ' if tiles > 1 else ''}{shown.image.name}"
     about = {"dataset": dataset, "images": len(samples), "unknown": unknown, "rule": rule, "seeds": list(grid.seeds)}
     about |= {"timed_on": f"{timed}, {pixels.shape[1]} x {pixels.shape[0]}", "machine": machine.describe()}
+    about["folder"] = os.path.relpath(os.path.commonpath([absolute(sample.image).parent for sample in samples]))
     sweep = Sweep({"model": str(model or "built-in"), "family": bundle.manifest.family, **about}, metric)
 
     for precision in grid.precisions:

@@ -24,6 +24,12 @@ def test_each_ship_of_a_scene_is_found_once(detector, tile):
     assert (np.diff(found.scores) <= 0).all()
 
 
+def test_a_larger_tile_gets_more_boxes(detector):
+    assert detector.settings().tiling((5000, 5000)).tile == 640
+    assert [detector.settings(tile=tile).boxes for tile in (None, 0, 256, 1024, 4096)] == [300, 300, 300, 768, 768]
+    assert detector.settings(tile=1024, boxes=50).boxes == 50
+
+
 def test_batches_steps_and_sweeps_tile_alike(detector):
     scene, options = SCENE[:128, :400], {"tile": 128, "steps": 2, "boxes": 40}
     wanted, shares = detector(scene, **options), []
