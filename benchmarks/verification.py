@@ -28,12 +28,17 @@ Tensors = dict[str, np.ndarray]
 
 
 class Tolerance(NamedTuple):
-    tensors: float  # the mean error, over the spread of the FP32 values
+    backbone: float  # each output's mean error, over the spread of its FP32 values
+    head: float  # likewise
     loss: float  # percent of the detections, beyond chance; see `agreement`
     ap50: float  # points
 
 
-TOLERANCES = {"fp32": Tolerance(0.002, 0.5, 0.1), "fp16": Tolerance(0.02, 1.0, 0.3), "int8": Tolerance(0.25, 3.0, 1.0)}
+TOLERANCES = {
+    "fp32": Tolerance(0.002, 0.002, 0.5, 0.1),
+    "fp16": Tolerance(0.02, 0.02, 1.0, 0.3),
+    "int8": Tolerance(0.25, 0.08, 3.0, 1.0),
+}
 
 
 @dataclass
@@ -108,7 +113,8 @@ class Reference:
                 return
             settings = detector.settings(**options)
             self._found = list(detect_all(detector, sources, **options))
-            self._jobs, pairs = [], []
+            self._jobs: list[Job] = []
+            pairs = []
             for source in sources[:: -(-len(sources) // _CHANCE_IMAGES)]:
                 image = load(source, settings.reading)
                 windows = settings.tiling(image.shape).windows()
@@ -150,16 +156,18 @@ class Reference:
         return None
 
     def check(self, backend: str, precision: str) -> Verdict:
-        verdict, limit = Verdict(backend, precision), TOLERANCES[precision].tensors
+        verdict = Verdict(backend, precision)
         try:
             with Detector(self._bundle.path, backend, precision) as detector:
                 verdict.tensors = dict(self._differences(detector))
-                if name := next((name for name, error in verdict.tensors.items() if not error <= limit), None):
-                    error, (graph, output) = verdict.tensors[name], name.split("/")
+                for name, error in verdict.tensors.items():
+                    graph, output = name.split("/")
+                    if error <= (limit := getattr(TOLERANCES[precision], graph)):
+                        continue
                     amount = f"off by {error:.3g}, over {limit:g}" if error < np.inf else "not finite, or misshapen"
                     verdict.failure = f"the {graph} diverges first: '{output}' is {amount}"
-                else:
-                    verdict.failure = self._judge(verdict, list(detect_all(detector, self._sources, **self._options)))
-        except DiffdetError as error:
-            verdict.failure = str(error)
+                    return verdict
+                verdict.failure = self._judge(verdict, list(detect_all(detector, self._sources, **self._options)))
+        except DiffdetError as refusal:
+            verdict.failure = str(refusal)
         return verdict

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnxruntime
+from diffdet.engine import simulator
 from diffdet.engine.sampling import Shape
 from diffdet.engine.tensorrt.lowering import input_shapes, lower
 
@@ -136,6 +137,8 @@ class DataType(enum.Enum):
 
 
 def compile_graph_double(graph, precision, profile, plugins, wide):
+    if precision == "int8":  # ONNX Runtime 1.23 rounds wrongly when it quantises FP16
+        return json.dumps(profile).encode() + b"\n" + simulator._rounding(graph, wide), 0
     return json.dumps(profile).encode() + b"\n" + lower(graph, precision, False, wide).SerializeToString(), 0
 
 

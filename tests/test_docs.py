@@ -21,7 +21,9 @@ def test_links(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            assert anchor in [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.M)]
+            assert anchor in [
+                h.lower().replace(" ", "-").replace("'", "") for h in re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            ]
 
 
 @pytest.mark.parametrize(

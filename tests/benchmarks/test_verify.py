@@ -29,7 +29,7 @@ def test_a_wrong_scale_fails_and_its_graph_is_named(cli, calibrated_copy, datase
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
     activations = [n for n in model.graph.node if n.op_type == "QuantizeLinear" and n.input[0] not in weights]
     scale = weights[activations[3].input[1]]
-    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * 100, scale.name))
+    scale.CopyFrom(numpy_helper.from_array((numpy_helper.to_array(scale) * 100).astype("float32"), scale.name))
     replace_file(calibrated_copy / "calibrated" / "calibration.json", f"{graph}.{file}.onnx", model.SerializeToString())
     code, _, err = cli("verify", calibrated_copy, "--images", dataset / "images", "--precision", "int8", *ON_CPU)
     assert code == 1 and f"{'onnxruntime' if 'cpu' in file else 'simulator'} int8: the {graph} diverges first" in err

@@ -47,12 +47,12 @@ def test_200_cycles_of_opening_and_closing_leak_nothing():
 def test_import_has_no_side_effects(tmp_path):
     code = """
 import logging, os, sys, threading
-before = dict(os.environ)
+before, loaded = dict(os.environ), set(sys.modules)
 import diffdet
 assert dict(os.environ) == before and not {"numpy", "cv2"} & sys.modules.keys()
 diffdet.Detector
 assert threading.active_count() == 1 and not logging.root.handlers and not logging.getLogger("diffdet").handlers
-assert not {"torch", "pycuda", "cuda", "tensorrt", "matplotlib"} & sys.modules.keys()
+assert not {"torch", "pycuda", "cuda", "tensorrt", "matplotlib"} & (sys.modules.keys() - loaded)
 assert sys.modules["diffdet.engine.gpu"].first_gpu.cache_info().misses == 0
 """
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}

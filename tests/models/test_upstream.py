@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from diffdet import DiffdetError
-from diffdet.data.names import read_class_names
+from diffdet.data.labels.names import read_class_names
 from diffdet.geometry.resize import Resize
 from diffdet.models.checkpoint import read_model
 from diffdet.models.families import build_model
