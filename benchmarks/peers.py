@@ -57,6 +57,7 @@ def _gathered(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
 
 @dataclass
 class _Pooled:
+    boxes: Tensor
     rois: Tensor
 
 
@@ -110,7 +111,7 @@ class Runner(TorchBackend):
             pooled = torchvision_pooling(planes, boxes, spec, self._style != "eager").flatten(2).transpose(1, 2)
         else:
             pooled = (pooling.roi_align if self._style == "eager" else _gathered)(maps, boxes, spec)
-        return _Pooled(pooled.to(maps[0].dtype).reshape(*boxes.shape[:2], spec.bins**2, -1))
+        return _Pooled(boxes, pooled.to(maps[0].dtype).reshape(*boxes.shape[:2], spec.bins**2, -1))
 
     def backbone(self, image: Tensor, size: Tensor) -> dict[str, Tensor]:
         return self._encode(image, size)

@@ -30,6 +30,7 @@ class StageSpec:
     feedforward: int = 2048
     class_layers: int = 1
     box_layers: int = 3
+    reach: float = 0.0  # pixels: the width of a Gaussian by which attention fades with distance; 0 is no fading
 
 
 @dataclass(frozen=True)

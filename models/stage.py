@@ -12,6 +12,8 @@ from .spec import StageSpec
 PRIOR_LOGIT = -math.log(99)
 """Class layers start at a probability of 0.01."""
 
+_FARTHEST = 50.0  # e^-50 is no weight at all, yet neither overflows FP16 nor leaves slow denormals
+
 
 class TimeEmbedding(nn.Module):
     frequencies: Tensor
@@ -67,18 +69,26 @@ class FeedForward(nn.Module):
         return self.narrow(self.hidden(x))
 
 
-class SelfAttention(nn.Module):
-    """Attention among one image's boxes."""
+def _nearness(boxes: Tensor, reach: float) -> Tensor:
+    """What distance adds to the attention logits (batch, 1, n, n) of boxes (batch, n, 5). It ignores rotation."""
+    x, y = (boxes[:, None, :, axis, None] / (reach * math.sqrt(2)) for axis in range(2))
+    across, down = x - x.mT, y - y.mT
+    return -(across * across + down * down).clamp(max=_FARTHEST)
 
-    def __init__(self, width: int, heads: int) -> None:
+
+class SelfAttention(nn.Module):
+    """Attention among one image's boxes. With a `reach`, what lies far from a box does not change its result."""
+
+    def __init__(self, width: int, heads: int, reach: float) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.reach = heads, reach
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, boxes: Tensor) -> Tensor:
         q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in self.qkv(features).chunk(3, -1))
-        return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        bias = _nearness(boxes, self.reach).to(q.dtype) if self.reach else None
+        return self.out(F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2))
 
 
 class Interaction(nn.Module):
@@ -124,7 +134,7 @@ class Stage(nn.Module):
     def __init__(self, spec: StageSpec, bins: int, classes: int, deltas: int, angles: int, timed: bool) -> None:
         super().__init__()
         width = spec.width
-        self.attention = SelfAttention(width, spec.heads)
+        self.attention = SelfAttention(width, spec.heads, spec.reach)
         self.interaction = Interaction(width, spec.dynamic, bins)
         self.feedforward = FeedForward(width, spec.feedforward)
         self.norms = nn.ModuleList(Norm(width) for _ in range(3))
@@ -144,7 +154,7 @@ class Stage(nn.Module):
     def forward(self, pooling: Pooling, features: Tensor | None, time: Tensor | None) -> tuple[Tensor, Tensor]:
         """The next stage's features (batch, n, width), and the same modulated by time."""
         f = pooling.rois.mean(2) if features is None else features
-        f = self.norms[0](self.attention(f), f)
+        f = self.norms[0](self.attention(f, pooling.boxes), f)
         f = self.norms[1](self.interaction(f, pooling), f)
         f = self.norms[2](self.feedforward(f), f)
         if self.modulation is None or time is None:

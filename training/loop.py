@@ -26,6 +26,7 @@ from ..models.rediffdet import ReDiffDet
 from ..models.spec import BASELINE, ModelSpec
 from . import diffusiondet, distributed, rediffdet
 from .batches import Batch, Batches
+from .losses import has_bf16
 from .optimizer import Optimizer
 from .presets import Recipe
 from .start import freeze, initial_model
@@ -113,7 +114,8 @@ def train(
         pin_memory=device.type == "cuda",
         worker_init_fn=_one_thread,
     )
-    log.info("training on %s: %d images, iterations %d to %d", device, len(samples), remaining.start, length)
+    where = f"{device} in {'BF16' if has_bf16(device) else 'FP32'}"
+    log.info("training on %s: %d images, iterations %d to %d", where, len(samples), remaining.start, length)
     saved_at = save(remaining.start)  # an unwritable folder shows now, not minutes in
     recent: list[torch.Tensor] = []
     bar = tqdm(loader, initial=remaining.start, total=length, disable=rank > 0 or None)

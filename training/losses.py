@@ -15,10 +15,16 @@ _ALPHA = 0.25
 _IGNORED_IOU = 0.3  # a prediction this close to an ignored object is not called background
 
 
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it would be slower than FP32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """BF16 for the network where a GPU has it. Geometry uses no operator that this affects."""
-    enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+    """BF16 for the network where the device has it. Geometry uses no operator that this affects."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device))
 
 
 def diffuse(clean: Tensor, low: int = 0, high: int = TIMESTEPS) -> tuple[Tensor, Tensor]:

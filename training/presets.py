@@ -61,7 +61,7 @@ def with_backbone(spec: ModelSpec, backbone: str) -> ModelSpec:
 _SMALL = ModelSpec(
     backbone="resnet18.a1_in1k",
     pool=PoolSpec(strides=(4, 8, 16), bins=5, finest=32.0),
-    stage=StageSpec(width=96, heads=3, dynamic=16, feedforward=384, box_layers=1),
+    stage=StageSpec(width=96, heads=3, dynamic=16, feedforward=384, box_layers=1, reach=48.0),
     stages=1,  # further steps do what further stages would, and can be given up for speed
     signal_scale=8.0,  # so that a step's boxes outlast the noise that is added to them
     renewal=0.0,  # a renewed box would only start from the same conditional box again
