@@ -6,6 +6,8 @@ Each of these is in onnx-tensorrt's table of supported operators for TensorRT 10
 
 import onnx
 
+from ..engine.tensorrt.lowering import DENSE
+
 ALLOWED = frozenset(
     """
     Abs Add And ArgMax Atan AveragePool BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape
@@ -19,5 +21,7 @@ ALLOWED = frozenset(
 
 
 def unsupported(model: onnx.ModelProto) -> list[str]:
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    """A twin that only a CPU calls does not count."""
+    called = {node.op_type + suffix for node in model.graph.node for suffix in ("", DENSE)}
+    nodes = [*model.graph.node, *(node for own in model.functions if own.name in called for node in own.node)]
     return sorted({node.op_type for node in nodes if not node.domain} - ALLOWED)

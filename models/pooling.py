@@ -27,13 +27,13 @@ def box_levels(boxes: Tensor, spec: PoolSpec) -> Tensor:
     return (scale[..., None] >= steps).int().sum(-1, dtype=torch.int32)
 
 
-def axis_taps(position: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
-    """Two cells (..., 2) and their weights. Up to a cell past the edge repeats it; beyond is zero."""
+def axis_taps(position: Tensor, cells: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The two cells about each position, with their weights. Up to a cell past the edge repeats it; beyond is zero."""
     inside = ((position >= -1) & (position <= cells)).to(position.dtype)
     position = torch.minimum(torch.where(position > 0, position, 0.0), cells - 1)  # also clears NaN
     low = position.floor()
     share = (position - low) * inside
-    return torch.stack([low, torch.minimum(low + 1, cells - 1)], -1).int(), torch.stack([inside - share, share], -1)
+    return [(low.int(), inside - share), (torch.minimum(low + 1, cells - 1).int(), share)]
 
 
 def place(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> tuple[Tensor, ...]:
@@ -86,13 +86,14 @@ def taps(
     across, down = boxes.new_tensor(places).unbind(-1)
     cx, cy, w, h = cells.chunk(4, -1)
     cos, sin, u, v = boxes[:, 4:].cos(), boxes[:, 4:].sin(), across * w, down * h
-    cols, col_weights = axis_taps(cx - 0.5 + u * cos - v * sin, width.to(boxes.dtype))
-    rows, row_weights = axis_taps(cy - 0.5 + u * sin + v * cos, height.to(boxes.dtype))
+    cols = axis_taps(cx - 0.5 + u * cos - v * sin, width.to(boxes.dtype))
+    rows = axis_taps(cy - 0.5 + u * sin + v * cos, height.to(boxes.dtype))
 
     per_bin = grid[0] * grid[1]
-    indices = (first_row[..., None] + rows * width[..., None])[..., None] + cols[..., None, :]
-    weights = (row_weights / per_bin)[..., None] * col_weights[..., None, :]
-    return indices.reshape(-1, 4 * per_bin), weights.reshape(-1, 4 * per_bin)
+    starts = [(first_row + row * width, share / per_bin) for row, share in rows]
+    indices = [(start + col).reshape(-1, per_bin) for start, _ in starts for col, _ in cols]
+    weights = [(of_row * of_col).reshape(-1, per_bin) for _, of_row in starts for _, of_col in cols]
+    return torch.cat(indices, 1), torch.cat(weights, 1)
 
 
 def table(maps: Sequence[Tensor]) -> Tensor:

@@ -33,10 +33,12 @@ class Pyramid(nn.Module):
 
     def normalise(self, image: Tensor, size: Tensor) -> Tensor:
         """uint8 RGB (batch, H, W, 3), of which `size` (batch, 2) = (h, w) is real, to NCHW with zero padding."""
-        rows = torch.arange(image.shape[1], device=image.device).float()[:, None, None]
-        cols = torch.arange(image.shape[2], device=image.device).float()[:, None]
+        rows = torch.arange(image.shape[1], device=image.device).float()[:, None]
+        cols = torch.arange(image.shape[2], device=image.device).float()
         real = (rows < size[:, 0, None, None, None]) & (cols < size[:, 1, None, None, None])
-        return torch.where(real, (image.float() - self.mean) / self.std, 0.0).to(self.dtype).permute(0, 3, 1, 2)
+        # Planes first: ONNX Runtime is slow to broadcast along an axis of three.
+        planes = (image.float().permute(0, 3, 1, 2) - self.mean[:, None, None]) / self.std[:, None, None]
+        return (planes * real.float()).to(self.dtype)
 
     def project(self, conv: nn.Module, x: Tensor, coarser: Tensor | None = None) -> Tensor:
         return conv(x) if coarser is None else conv(x) + F.interpolate(coarser, scale_factor=2)

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from diffdet.engine.onnxruntime_backend import Session
 from diffdet.engine.tensorrt.lowering import lower
 from diffdet.export.functions import attach_bodies
 from diffdet.export.tracing import trace
@@ -34,9 +35,12 @@ def test_portable_and_lowered_bodies(spec):
     boxes[..., 4] *= bool(spec.samples)  # adaptive sampling is upright
     levels = maps(320, 640)
     wanted = roi_align(list(levels.values()), torch.tensor(boxes), spec) + 1
+    feed = {"boxes": boxes, **{name: cells.numpy() for name, cells in levels.items()}}
     for graph in (portable, lower(portable, "fp32", plugins=False).SerializeToString()):
-        (got,) = onnxruntime.InferenceSession(graph).run(
-            None, {"boxes": boxes, **{k: m.numpy() for k, m in levels.items()}}
-        )
-        np.testing.assert_allclose(got, wanted, atol=3e-4)
+        np.testing.assert_allclose(onnxruntime.InferenceSession(graph).run(None, feed)[0], wanted, atol=3e-4)
+    del model.functions[0]  # so only the CPU's twin can answer
+    on_cpu = Session(model.SerializeToString())
+    for count in (1, 16, 150):
+        got = on_cpu(**{**feed, "boxes": boxes[:, :count].copy()})["pooled"]
+        np.testing.assert_allclose(got, wanted[:, :count], atol=3e-4)
     assert compile_in_fp16(portable)

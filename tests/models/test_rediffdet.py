@@ -1,4 +1,5 @@
 import copy
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from diffdet.geometry import paired_iou
 from diffdet.geometry.diffusion import ddim_coefficients
 from diffdet.models.checkpoint import Checkpoint
 from diffdet.models.inference import fold_norms, round_weights
+from diffdet.models.spec import ModelSpec
+from diffdet.models.stage import SelfAttention
 from safetensors.torch import save_file
-from support import random_boxes, tiny_model
+from support import TINY, random_boxes, tiny_model
 
 IMAGE = torch.randint(256, (2, 64, 96, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 SIZE = torch.tensor([[64.0, 96], [40, 70]])
@@ -41,6 +44,21 @@ def test_low_scoring_boxes_are_renewed_image_by_image():
     best = model.step(*inputs)[1].amax(-1)
     following = tiny_model(renewal=best.median().item()).step(*inputs)[2]
     assert torch.equal((following == noise).flatten(2).all(2), best <= best.median())
+
+
+def test_with_a_reach_a_box_hears_its_neighbours_and_not_far_boxes():
+    torch.manual_seed(0)
+    attention, features = SelfAttention(32, 2, reach=48), torch.randn(1, 6, 32)
+    boxes = torch.tensor([[[x, 20, 9, 9, 0.0] for x in (0, 20, 40, 500, 520, 1000)]])
+    heard = attention(features, boxes)[:, :3]
+    torch.testing.assert_close(heard, attention(features[:, :3], boxes[:, :3]))
+    assert not torch.allclose(heard[:, :2], attention(features[:, :2], boxes[:, :2]), atol=0.01)
+
+
+def test_a_stored_stage_without_a_reach_attends_to_all():
+    fields = asdict(TINY)
+    del fields["stage"]["reach"]
+    assert ModelSpec.from_dict(fields).stage.reach == 0
 
 
 def test_folding_and_rounding_keep_the_function():
