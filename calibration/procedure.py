@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ..data.drawing import write_picture
-from ..data.images import open_image
+from ..data.images import is_blank, open_image
 from ..data.progress import progress
 from ..data.simulation import radar_scene
 from ..engine import probe
@@ -51,7 +51,7 @@ def _observe(observer: Observer, paths: Sequence[Path], settings: Settings) -> l
     held_out: list[np.ndarray] = []
     used, every = 0, max(4, total // MOST_HELD_OUT)
     for pixels in progress(_tiles(paths, settings), "measuring ranges", total):
-        if (pixels == pixels[0, 0]).all():
+        if is_blank(pixels):
             continue
         used += 1
         if used % every == 2 and len(held_out) < MOST_HELD_OUT:

@@ -51,6 +51,11 @@ def as_rgb(array: np.ndarray, reading: Reading = _USUAL) -> np.ndarray:
     return convert(array, reading, "the array")
 
 
+def is_blank(image: np.ndarray) -> bool:
+    """Whether it is all of one colour. Most images are told by their first row."""
+    return bool((image[0] == image[0, 0]).all() and (image == image[0]).all())
+
+
 def resize(image: np.ndarray, rule: Resize) -> np.ndarray:
     """Scale an RGB image by the rule, with the library that the model was trained with."""
     height, width = rule.scaled(image.shape)

@@ -21,6 +21,10 @@ class Detections:
     """(n,) indices into `classes`."""
     classes: tuple[str, ...]
 
+    @classmethod
+    def none(cls, classes: tuple[str, ...]) -> "Detections":
+        return cls(np.zeros((0, 5), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64), classes)
+
     def __len__(self) -> int:
         return len(self.scores)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from distributed import Client, KilledWorker, LocalCluster, get_worker
 
-from ..data.images import open_image
+from ..data.images import is_blank, open_image
 from ..data.results import Detections
 from ..data.sources import absolute
 from ..errors import DiffdetError, first_line
@@ -68,7 +68,12 @@ def _detect(model: _Model, run: str, path: Path, windows: list[Window], options:
         settings = detector.settings(**options)
         scene = _scene(path, settings.reading, run)
         plain: Options = {**options, **AS_IT_IS, "boxes": settings.boxes}
-        return detector([scene[window] for window in windows] if windows else [scene], **plain)
+        if not windows:
+            return [detector(scene, **plain)]
+        tiles = [scene[window] for window in windows]
+        blank = list(map(is_blank, tiles))
+        found = iter(detector([tile for tile, skipped in zip(tiles, blank, strict=True) if not skipped], **plain))
+        return [Detections.none(detector.classes) if skipped else next(found) for skipped in blank]
     except DiffdetError as error:
         return error
 

@@ -90,6 +90,8 @@ class Detector:
     def _start(self, tiles: list[Tile], settings: Settings) -> Callable[[], _Done]:
         if isinstance(error := tiles[0].pixels, DiffdetError):
             return lambda: [(tiles[0], error)]
+        if tiles[0].blank:
+            return lambda: [(tile, Detections.none(self.classes)) for tile in tiles]
         with self._turn() as backend:
             wait = backend.start(Job([tile.pixels for tile in tiles], settings))
 
@@ -171,7 +173,8 @@ class Detector:
             if len(tile.tiling) == 1:
                 yield from self._steps(_unless_error(tile.pixels), settings)
                 return
-            scene.append(list(self._steps(tile.pixels, settings)))
+            nothing = [Detections.none(self.classes)] * settings.steps
+            scene.append(nothing if tile.blank else list(self._steps(tile.pixels, settings)))
         yield from (join(parts, tile.tiling, settings) for parts in zip(*scene, strict=True))
 
     def _steps(self, pixels: np.ndarray, settings: Settings) -> Iterator[Detections]:
@@ -188,10 +191,10 @@ class Detector:
 
     def sweep(self, source: Source, variants: Sequence[Settings]) -> list[Detections]:
         """The detections under each of several `settings`, from one run of the backbone. They tile as the first."""
-        scene = []
+        scene, nothing = [], [Detections.none(self.classes)] * len(variants)
         for tile in cut(load(source, variants[0].reading), variants[0]):
             with self._turn() as backend:
-                scene.append(backend.sweep(_unless_error(tile.pixels), variants))
+                scene.append(nothing if tile.blank else backend.sweep(_unless_error(tile.pixels), variants))
         return [join(parts, tile.tiling, s) for parts, s in zip(zip(*scene, strict=True), variants, strict=True)]
 
     @contextmanager

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..data.images import as_rgb, open_image
+from ..data.images import as_rgb, is_blank, open_image
 from ..data.levels import Reading
 from ..data.results import Detections
 from ..data.scenes import Pixels, Scene
@@ -64,6 +64,7 @@ class Tile(NamedTuple):
     tiling: Tiling
     pixels: Any  # an array or a GpuImage; or the DiffdetError that ends the image
     last: bool
+    blank: bool = False  # a scene's tile of one colour, as where it has no data, is not given to the model
 
     @property
     def ends_batch(self) -> bool:
@@ -81,7 +82,10 @@ def cut(image: Pixels | GpuImage | DiffdetError, settings: Settings) -> Iterator
             yield Tile(image, tiling, np.asarray(image) if isinstance(image, Scene) else image, True)
             return
         for number, window in enumerate(tiling.windows(), 1):
-            yield Tile(image, tiling, image[window], number == len(tiling))
+            pixels = image[window]
+            yield Tile(
+                image, tiling, pixels, number == len(tiling), isinstance(pixels, np.ndarray) and is_blank(pixels)
+            )
     except DiffdetError as error:
         yield Tile(NO_IMAGE, Tiling(1, 1, 1, 0), error, True)
 
@@ -90,10 +94,9 @@ def batches(tiles: Iterable[Tile], settings: Settings, limit: int) -> Iterator[l
     """Runs of tiles of one kind and canvas, since more padding would change their detections."""
 
     def kind(tile: Tile) -> object:
-        failed = isinstance(tile.pixels, DiffdetError)
-        return (
-            None if failed else (isinstance(tile.pixels, GpuImage), settings.manifest.resize.canvas(tile.pixels.shape))
-        )
+        if isinstance(tile.pixels, DiffdetError):
+            return None
+        return isinstance(tile.pixels, GpuImage), tile.blank, settings.manifest.resize.canvas(tile.pixels.shape)
 
     batch: list[Tile] = []
     for tile in tiles:

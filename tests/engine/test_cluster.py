@@ -17,9 +17,9 @@ OPTIONS = {"tile": 128, "boxes": 40, "steps": 2}
 @pytest.fixture
 def paths(tmp_path):
     for seed in range(14):
-        write_picture(
-            tmp_path / "in" / f"{seed:02}.png", radar_scene(*((384, 512) if seed == 3 else (128, 128)), seed)[0]
-        )
+        image = radar_scene(*((384, 512) if seed == 3 else (128, 128)), seed)[0]
+        image[200:, :250] = 0  # the scene has blank tiles
+        write_picture(tmp_path / "in" / f"{seed:02}.png", image)
     (tmp_path / "in" / "05.png").write_bytes((tmp_path / "in" / "05.png").read_bytes()[:900])
     return sorted((tmp_path / "in").iterdir())
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from diffdet import Detector, DiffdetError, Scene
 from diffdet.data.simulation import radar_scene
+from diffdet.engine.onnxruntime_backend import OnnxRuntimeBackend
 from diffdet.geometry import iou
 from support import assert_same, peak_mb, write_dataset, write_geotiff
 
@@ -40,6 +41,19 @@ def test_batches_steps_and_sweeps_tile_alike(detector):
     assert_same(detector.sweep(scene, [detector.settings(**options)])[0], wanted)
 
 
+def test_blank_tiles_are_not_run(detector, monkeypatch):
+    scene, options = np.zeros((128, 1000, 3), np.uint8), {"tile": 128, "steps": 2, "boxes": 40, "score": 0}
+    assert len(detector(scene, **options)) == 0
+    scene[:, :90], scene[127, 999] = SCENE[:128, :90], 1
+    runs, backbone = [], OnnxRuntimeBackend.backbone
+    monkeypatch.setattr(OnnxRuntimeBackend, "backbone", lambda *inputs: runs.append(1) or backbone(*inputs))
+    wanted = detector(scene, **options)
+    assert len(wanted) and len(runs) == 2
+    assert_same(list(detector.steps(scene, **options))[1], wanted)
+    assert_same(detector.sweep(scene, [detector.settings(**options)])[0], wanted)
+    assert len(runs) == 6
+
+
 def test_a_scene_that_fails_midway_spoils_no_other(detector):
     class FailingScene(Scene):
         shape = SCENE.shape
@@ -59,7 +73,7 @@ def test_memory_does_not_grow_with_the_tiles(tmp_path):
     double = "from diffdet.engine.backend import *; Backend.start = lambda *_: lambda: [np.zeros((0, 7), 'f')]"
 
     def peak(height):
-        samples = np.broadcast_to(np.uint16(700), (height, 5500, 1))
+        samples = np.broadcast_to(np.arange(5500, dtype=np.uint16)[:, None], (height, 5500, 1))
         return peak_mb("detect", write_geotiff(tmp_path / "a.tif", samples, tiled=True, compress="zstd"), first=double)
 
     assert peak(20_000) < peak(4000) + 40 < 500
