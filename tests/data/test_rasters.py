@@ -7,6 +7,7 @@ from diffdet.data.formats import geojson
 from diffdet.data.images import open_image, read_image
 from diffdet.data.scenes import overview
 from diffdet.data.simulation import radar_scene
+from PIL import Image
 from support import assert_refused, random_boxes, write_geotiff
 
 rasterio = pytest.importorskip("rasterio")
@@ -41,6 +42,16 @@ def test_tagged_colours_and_palettes_are_followed(tmp_path):
     with rasterio.open(write_geotiff(tmp_path / "b.tif", samples[..., :1] * 0, photometric="palette"), "r+") as file:
         file.write_colormap(1, {0: (10, 20, 30)})
     assert read_image(tmp_path / "b.tif")[0, 0].tolist() == [10, 20, 30]
+
+
+def test_jpeg_2000_is_read_by_window_and_refused_if_cut_short(tmp_path):
+    Image.fromarray(NOISE[..., 0]).save(path := tmp_path / "a.jp2", tile_size=(128, 128))
+    np.testing.assert_allclose(
+        open_image(path)[50:200, 100:400][..., 1], NOISE[50:200, 100:400, 0] * 255.0 / 4000, atol=1
+    )
+    path.write_bytes(path.read_bytes()[:-30_000])
+    with pytest.raises(DiffdetError, match=r"a\.jp2, which is damaged or cut short"):
+        read_image(path)
 
 
 def test_a_truncated_or_absurd_scene_is_refused_on_opening(tmp_path):
