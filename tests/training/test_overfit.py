@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from diffdet import Detector
+from diffdet.benchmarks.accuracy import upright
 from diffdet.data.images import read_image
 from diffdet.data.labels import read_dataset
 from diffdet.export.bundling import export_model
@@ -13,7 +14,6 @@ from diffdet.geometry import iou
 from diffdet.geometry.boxes import transform
 from diffdet.geometry.resize import Resize
 from diffdet.models.checkpoint import read_model
-from diffdet.training.batches import hulls
 from diffdet.training.loop import train
 from diffdet.training.presets import PRESETS, with_backbone
 from support import ap50
@@ -44,9 +44,7 @@ def overfit(samples, folder, preset, backbone, iterations):
 @pytest.mark.parametrize("preset", ["diffusiondet-o", "coco"])
 def test_diffusiondet(samples, tmp_path, preset):
     detector = overfit(samples, tmp_path, preset, "resnet18.a1_in1k", 600)
-    if preset == "coco":
-        samples = [replace(s, boxes=hulls(s.boxes, 10_000)) for s in samples]
-    assert ap50(detector, samples) >= 90
+    assert ap50(detector, upright(samples) if preset == "coco" else samples) >= 90
 
 
 @pytest.mark.parametrize("backbone", ["reresnet50", "resnet50.a1_in1k"])
