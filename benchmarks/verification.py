@@ -11,7 +11,7 @@ from polygraphy.logger import G_LOGGER
 from ..data.labels import Sample
 from ..data.results import Detections
 from ..engine import PRECISIONS, probe
-from ..engine.agreement import compare, dithered
+from ..engine.agreement import INT8_MAP_ERROR, compare, dithered
 from ..engine.bundle import PROBE, Bundle
 from ..engine.calibrated import Variant
 from ..engine.detector import Detector
@@ -37,7 +37,7 @@ class Tolerance(NamedTuple):
 TOLERANCES = {
     "fp32": Tolerance(0.002, 0.002, 0.5, 0.1),
     "fp16": Tolerance(0.02, 0.02, 1.0, 0.3),
-    "int8": Tolerance(0.25, 0.08, 3.0, 1.0),
+    "int8": Tolerance(INT8_MAP_ERROR, 0.08, 3.0, 1.0),
 }
 
 

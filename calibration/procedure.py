@@ -15,8 +15,7 @@ from ..data.images import is_blank, open_image
 from ..data.progress import progress
 from ..data.simulation import radar_scene
 from ..engine import probe
-from ..engine.agreement import Agreement, compare, dithered
-from ..engine.backend import Backend
+from ..engine.agreement import INT8_MAP_ERROR, Agreement, compare, dithered
 from ..engine.bundle import GRAPHS, PROBE, Bundle
 from ..engine.calibrated import Calibration, Variant, int8_file
 from ..engine.onnxruntime_backend import OnnxRuntimeBackend
@@ -105,19 +104,27 @@ class Trials:
 
 
 def _fewest_kept(
-    trials: Trials, images: list[np.ndarray], settings: Settings, fp32: Backend, tolerance: float
+    trials: Trials, images: list[np.ndarray], settings: Settings, fp32: OnnxRuntimeBackend, tolerance: float
 ) -> tuple[list[str], float]:
     """The most harmful blocks, as few as bring the loss within tolerance for TensorRT and for a CPU; and that loss."""
     reference = [fp32.detect(image, settings) for image in images]
     chance = compare(reference, [fp32.detect(dithered(image), settings) for image in images])
 
-    def agreement(kept: Collection[str], cpu: bool, count: int = len(images)) -> Agreement:
-        backend = trials.backend(kept, cpu)
+    job = Job(images[:1], settings)
+    maps = {name: x for name, x in fp32.backbone(job.pixels(), job.sizes).items() if name != "conditions"}
+
+    def agreement(backend: OnnxRuntimeBackend, count: int = len(images)) -> Agreement:
         return compare(reference[:count], [backend.detect(image, settings) for image in images[:count]])
 
+    def loss_on(backend: OnnxRuntimeBackend) -> float:
+        """Among few detections chance can hide even gross harm, so ruined feature maps count as losing all."""
+        own = backend.backbone(job.pixels(), job.sizes)
+        sound = all(abs(own[name] - x).mean() <= INT8_MAP_ERROR * x.std() for name, x in maps.items())
+        return agreement(backend).loss(chance) if sound else 100.0
+
     def loss(kept: list[str]) -> float:
-        first = agreement(kept, cpu=True).loss(chance)
-        return first if first > tolerance else max(first, agreement(kept, cpu=False).loss(chance))
+        first = loss_on(trials.backend(kept, cpu=True))
+        return first if first > tolerance else max(first, loss_on(trials.backend(kept, cpu=False)))
 
     forced = trials.overflowing()
     if (lost := loss(forced)) <= tolerance:
@@ -125,7 +132,7 @@ def _fewest_kept(
     log.info("with all blocks in INT8, %.1f%% of the detections are lost; measuring each block", lost)
     free = [block for block in trials.blocks if block not in forced]
     harm = {
-        block: agreement(set(trials.blocks) - {block}, True, MOST_HELD_OUT // 4).drift
+        block: agreement(trials.backend(set(trials.blocks) - {block}, cpu=True), MOST_HELD_OUT // 4).drift
         for block in progress(free, "measuring blocks", len(free), "block")
     }
     ranked, losses = forced + sorted(free, key=lambda block: -harm[block]), {}

@@ -14,6 +14,9 @@ from ..data.results import Detections
 from ..geometry.precision import nearest
 from .settings import SCORE
 
+INT8_MAP_ERROR = 0.25
+"""The most by which a feature map may be off: its mean error, over the spread of its FP32 values."""
+
 _FEWEST = 20  # detections judged; the threshold falls until there are as many
 _IOU, _SCORE_GAP = 0.5, 0.15
 
