@@ -6,6 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
@@ -24,6 +25,9 @@ PADDING, IGNORED = -1, -2
 """Labels of rows that are no object, and of objects that are neither taught nor penalised."""
 
 _VISIBLE = 0.6  # an oriented object with less of its area in view is ignored
+
+View = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""An image, its boxes and their labels."""
 
 
 class Batch(NamedTuple):
@@ -72,16 +76,28 @@ class Batches(Dataset[Batch | DiffdetError]):
         objects = pad_sequence(rows, True, 1.0), pad_sequence(tags, True, PADDING)
         return Batch(torch.from_numpy(pixels), torch.tensor(sizes).float(), *objects, torch.tensor(self.class_images))
 
-    def view(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def view(self, number: int) -> View:
         """The run's `number`th image, with its boxes and labels."""
-        spec, recipe, sample = self.spec, self.recipe, self.sample_at(number)
-        image, rng = read_image(sample.image), np.random.default_rng([recipe.seed, 1, number])
+        recipe, sample = self.recipe, self.sample_at(number)
+        rng, side = np.random.default_rng([recipe.seed, 1, number]), recipe.crop or 0
+        if not side or rng.random() >= recipe.stitched:
+            return self._view(sample, rng, (side, side))
+        # Crops of two images side by side, so that a seam is no object and a neighbour's scenery is no evidence.
+        axis, seam = rng.integers(2), rng.integers(side // 4, 3 * side // 4)
+        sizes = np.where(np.arange(2) == axis, [[seam], [side - seam]], side)
+        other = self.samples[rng.integers(len(self.samples))]
+        images, boxes, labels = zip(self._view(sample, rng, sizes[0]), self._view(other, rng, sizes[1]), strict=True)
+        boxes[1][:, axis] += seam
+        return np.concatenate(images, 1 - axis), np.vstack(boxes), np.concatenate(labels)
+
+    def _view(self, sample: Sample, rng: np.random.Generator, crop: ArrayLike) -> View:
+        spec, recipe, image = self.spec, self.recipe, read_image(sample.image)
         labels = np.where(sample.difficult, IGNORED, sample.labels(spec.classes))
         wanted = (labels != -1) & (sample.boxes[:, 3] > 0)  # other classes are background
         boxes, labels, extent = sample.boxes[wanted], labels[wanted], np.array(image.shape[1::-1])
 
         if recipe.crop:
-            (matrix, size), image = views.cropped(extent, spec.resize, rng, boxes, recipe.crop), views.shade(image, rng)
+            (matrix, size), image = views.cropped(extent, spec.resize, rng, boxes, crop), views.shade(image, rng)
         else:
             matrix, size = (views.rescaled if recipe.scales else views.flipped)(extent, spec.resize, rng)
         # OpenCV puts a pixel's centre at its index; boxes put it half a pixel further on.

@@ -51,9 +51,16 @@ def _fingerprint(samples: Sequence[Sample]) -> str:
     return digest.hexdigest()
 
 
+def started_with(out: Path) -> tuple[ModelSpec, Recipe]:
+    """A run's own network and recipe, which it keeps though its preset may change."""
+    saved = Checkpoint.read(out / CHECKPOINT_FILE)
+    stored = {name: saved.progress[name] for name in saved.progress.keys() & asdict(Recipe()).keys()}
+    return saved.model.spec, Recipe(**{name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()})
+
+
 def _resume(path: Path, spec: ModelSpec, settings: dict[str, object]) -> Checkpoint:
     saved = Checkpoint.read(path)
-    before, now = {**asdict(saved.model.spec), **saved.progress}, {**asdict(spec), **settings}
+    before, now = {**asdict(saved.model.spec), **asdict(Recipe()), **saved.progress}, {**asdict(spec), **settings}
     if changed := [key for key in now if json.dumps(before.get(key)) != json.dumps(now[key])]:
         raise DiffdetError(f"{path} was trained with other {', '.join(changed)}; repeat its command or use a new --out")
     return saved

@@ -39,6 +39,7 @@ class Recipe:
     federated: int = 0  # DiffusionDet: the classes that each batch is scored on; 0 is all
     repeat_below: float = 0.0  # repeat images of classes that appear in a smaller share of the images
     crop: int | None = None  # train on turned, scaled and shaded crops of this side
+    stitched: float = 0.0  # the share of crops that are put together from two images
     scales: bool = False  # otherwise, on DETR's random sizes and crops; with neither, on flipped whole images
     seed: int = 0
 
@@ -100,6 +101,7 @@ PRESETS = {
             top_k=16,
             iou_targets=True,
             crop=320,
+            stitched=0.5,
         ),
     ),
     "paper": (with_backbone(ModelSpec(), RERESNET), Recipe()),

@@ -4,6 +4,7 @@ import math
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..geometry.resize import Resize
 
@@ -32,9 +33,9 @@ def rescaled(extent: np.ndarray, rule: Resize, rng: np.random.Generator) -> View
     return _window(corner, window, scale, np.array([rng.random() < 0.5, False]))
 
 
-def cropped(extent: np.ndarray, rule: Resize, rng: np.random.Generator, boxes: np.ndarray, side: int) -> View:
-    """A turned and scaled square, which mostly holds one of the objects."""
-    scale, angle = rule.factor(tuple(extent)), 0.0
+def cropped(extent: np.ndarray, rule: Resize, rng: np.random.Generator, boxes: np.ndarray, size: ArrayLike) -> View:
+    """A turned and scaled crop of `size` = (w, h), which mostly holds one of the objects."""
+    scale, angle, side = rule.factor(tuple(extent)), 0.0, np.asarray(size)
     # Some crops keep the pixels as they are, since resampling smooths the speckle seen at inference.
     if rng.random() < 0.7:
         scale *= math.exp(rng.uniform(-0.35, 0.35))
@@ -47,7 +48,7 @@ def cropped(extent: np.ndarray, rule: Resize, rng: np.random.Generator, boxes: n
         source = rng.random(2) * extent
     margin = np.minimum(0.45 * side / scale, extent / 2)  # little of the crop is spent outside the image
     source = source.clip(margin, extent - margin)
-    return np.column_stack([linear, np.round(side / 2 - linear @ source)]), np.full(2, side)
+    return np.column_stack([linear, np.round(side / 2 - linear @ source)]), side
 
 
 def shade(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -50,7 +50,7 @@ def run(args: Namespace) -> None:
     from ..geometry.tiles import check_tiles
     from ..models.checkpoint import read_model
     from ..training import distributed
-    from ..training.loop import train
+    from ..training.loop import started_with, train
     from ..training.presets import PRESETS, USUAL, with_backbone
     from ..training.tiles import cut_scenes
 
@@ -67,6 +67,10 @@ def run(args: Namespace) -> None:
     init = read_model(BUILTIN if args.init == "builtin" else Path(args.init), args.config) if args.init else None
     spec, recipe = PRESETS[args.preset or (USUAL.get(init.spec.family, "small") if init else "small")]
     spec = init.spec if init else with_backbone(spec, args.backbone or spec.backbone)
+    if args.resume:
+        stored = started_with(args.out)
+        if (stored[0].family, stored[0].backbone) == (spec.family, spec.backbone):  # otherwise it is refused below
+            spec, recipe = stored
     spec = replace(spec, classes=classes, resize=spec.resize.with_size(args.size or spec.resize.long_side))
     recipe = replace(recipe, iterations=None) if args.epochs else recipe
     recipe = replace(recipe, **options.given(args, "epochs", "iterations", "batch", "rate", "crop", "seed"))

@@ -109,7 +109,9 @@ def test_the_papers_schedule():
     assert length == 24_000 and rates == pytest.approx([4e-5 / 3, 4e-5, 4e-5, 4e-6, 4e-7])
 
 
-@pytest.mark.parametrize("view", [{"crop": None}, {"crop": 128}, {"crop": None, "scales": True}])
+@pytest.mark.parametrize(
+    "view", [{"crop": None}, {"crop": 128}, {"crop": 128, "stitched": 1}, {"crop": None, "scales": True}]
+)
 def test_boxes_follow_the_pixels(samples, view):
     batches, checked = Batches(samples, replace(TINY, resize=Resize(160, 160)), replace(QUICK, **view)), 0
     for number in range(30):
@@ -119,6 +121,21 @@ def test_boxes_follow_the_pixels(samples, view):
             assert image[inside > 0].mean() > 70  # the sea is about 18
             checked += 1
     assert checked > 15
+
+
+def test_a_run_resumes_with_its_own_recipe_after_its_preset_has_changed(cli, tmp_path, monkeypatch):
+    command = "train", write_dataset(tmp_path / "data", 2, 128), "--out", tmp_path / "run", "--device", "cpu"
+    monkeypatch.setattr("diffdet.training.loop.initial_model", lambda spec, _: build_model(spec))
+    monkeypatch.setitem(PRESETS, "small", (TINY, replace(QUICK, iterations=2)))
+    assert cli(*command)[0] == 0
+    saved = Checkpoint.read(path := tmp_path / "run" / loop.CHECKPOINT_FILE)
+    del saved.progress["stitched"]  # as before there was such a setting
+    saved.progress["iteration"] = 1
+    path.write_bytes(saved.to_bytes())
+    monkeypatch.setitem(PRESETS, "small", (replace(TINY, stages=1), replace(QUICK, muon=False, stitched=0.5)))
+    assert_refused(cli(*command, "--resume", "--batch", 3), "other batch")
+    assert cli(*command, "--resume")[0] == 0
+    assert (Checkpoint.read(path).progress["iteration"], Checkpoint.read(path).model.spec.stages) == (2, 2)
 
 
 @pytest.mark.parametrize("labels", [[PADDING], [0]])
