@@ -9,7 +9,6 @@ from polygraphy.comparator import IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
 from ..data.labels import Sample
-from ..data.results import Detections
 from ..engine import PRECISIONS, probe
 from ..engine.agreement import INT8_MAP_ERROR, compare, dithered
 from ..engine.bundle import PROBE, Bundle
@@ -23,7 +22,7 @@ from ..errors import DiffdetError
 from ..geometry.boxes import hulls
 from .accuracy import Accuracy, detect_all, score
 
-_TENSOR_IMAGES, _CHANCE_IMAGES = 3, 32
+_TENSOR_IMAGES, _CHANCE_IMAGES, _SEEDS = 3, 32, 3
 Tensors = dict[str, np.ndarray]
 
 
@@ -48,6 +47,7 @@ class Verdict:
     tensors: dict[str, float] = field(default_factory=dict)  # "graph/output" to its error
     changed: float | None = None  # percent of the detections; for the reference, by chance
     accuracy: Accuracy | None = None
+    falls: list[float] = field(default_factory=list)  # in AP50, for each seed that was run
     failure: str | None = None
 
     def worst(self, graph: str) -> float | None:
@@ -143,14 +143,28 @@ class Reference:
                     errors.setdefault(f"{graph}/{name}", []).append(error)
         return ((name, float(np.mean(each))) for name, each in errors.items())
 
-    def _judge(self, verdict: Verdict, found: list[Detections]) -> str | None:
-        limits = TOLERANCES[verdict.precision]
+    def _further_falls(self, detector: Detector) -> list[float]:
+        """Rounding reorders the conditional boxes, which moves AP as another seed does. More seeds even it out."""
+
+        def ap50(own: Detector, seed: int) -> float:
+            found = list(detect_all(own, self._sources, **{**self._options, "seed": seed}))
+            return score(self._samples, found)[0].mean.ap50
+
+        first = detector.settings(**self._options).seed
+        with Detector(self._bundle.path, "onnxruntime", "fp32") as reference:
+            return [ap50(reference, seed) - ap50(detector, seed) for seed in range(first + 1, first + _SEEDS)]
+
+    def _judge(self, verdict: Verdict, detector: Detector) -> str | None:
+        limits, found = TOLERANCES[verdict.precision], list(detect_all(detector, self._sources, **self._options))
         agreement = compare(self._found, found)
         verdict.changed = agreement.percent
         if self.verdict.accuracy:
             verdict.accuracy = score(self._samples, found)[0]
-            if (drop := self.verdict.accuracy.mean.ap50 - verdict.accuracy.mean.ap50) > limits.ap50:
-                return f"AP50 falls by {drop:.2f}, over {limits.ap50:g}"
+            verdict.falls = [self.verdict.accuracy.mean.ap50 - verdict.accuracy.mean.ap50]
+            if verdict.falls[0] > limits.ap50:
+                verdict.falls += self._further_falls(detector)
+            if (fall := np.mean(verdict.falls)) > limits.ap50:
+                return f"AP50 falls by {fall:.2f} in the mean of {_SEEDS} seeds, over {limits.ap50:g}"
         if (loss := agreement.loss(self._chance)) > limits.loss:
             return f"{loss:.1f}% of the detections change beyond chance, over {limits.loss:g}%"
         return None
@@ -167,7 +181,7 @@ class Reference:
                     amount = f"off by {error:.3g}, over {limit:g}" if error < np.inf else "not finite, or misshapen"
                     verdict.failure = f"the {graph} diverges first: '{output}' is {amount}"
                     return verdict
-                verdict.failure = self._judge(verdict, list(detect_all(detector, self._sources, **self._options)))
+                verdict.failure = self._judge(verdict, detector)
         except DiffdetError as refusal:
             verdict.failure = str(refusal)
         return verdict

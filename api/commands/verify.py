@@ -39,6 +39,8 @@ def _row(verdict: "Verdict", result: str) -> str:
         f"{'' if x is None else format(x, form):>10}"
         for x, form in zip(figures, (".1e", ".1e", ".1f", ".2f"), strict=True)
     ]
+    if len(verdict.falls) > 1:
+        result += "; by seed, AP50 changes by " + ", ".join(f"{-fall:+.2f}" for fall in verdict.falls)
     return f"{verdict.backend:<12}{verdict.precision:<5}{''.join(cells)}  {'FAILED' if verdict.failure else result}"
 
 

@@ -2,6 +2,7 @@ import json
 
 import onnx
 import pytest
+from diffdet.benchmarks import verification
 from onnx import numpy_helper
 from support import replace_file, write_dataset
 
@@ -33,6 +34,18 @@ def test_a_wrong_scale_fails_and_its_graph_is_named(cli, calibrated_copy, datase
     replace_file(calibrated_copy / "calibrated" / "calibration.json", f"{graph}.{file}.onnx", model.SerializeToString())
     code, _, err = cli("verify", calibrated_copy, "--images", dataset / "images", "--precision", "int8", *ON_CPU)
     assert code == 1 and f"{'onnxruntime' if 'cpu' in file else 'simulator'} int8: the {graph} diverges first" in err
+
+
+@pytest.mark.parametrize(("blind", "code"), [({0}, 0), ({0, 1}, 1)])
+def test_a_fall_in_ap_is_judged_over_three_seeds(cli, dataset, monkeypatch, blind, code):
+    def detect_all_double(detector, sources, seed=0, **options):
+        floor = float(detector.precision == "fp16" and seed in blind)
+        return [found.above(floor) for found in detector(sources, seed=seed, **options)]
+
+    monkeypatch.setattr(verification, "detect_all", detect_all_double)
+    monkeypatch.setitem(verification.TOLERANCES, "fp16", verification.Tolerance(1, 1, loss=100, ap50=50))
+    result = cli("verify", "--dataset", dataset, "--precision", "fp16", "--backend", "simulator", "--boxes", 60)
+    assert result[0] == code and ("mean of 3 seeds" in result[2]) == bool(code)
 
 
 def test_another_models_head_fails(cli, bundle_copy):
