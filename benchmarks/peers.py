@@ -179,6 +179,6 @@ def tensorrt_peer(bundle: Bundle, settings: Settings, precision: str) -> Peer:
 
 
 def yardstick() -> Callable[[], object]:
-    """torchvision's ResNet-50 on 1024 x 1024, by which CPU times carry over between machines."""
+    """torchvision's ResNet-50 on 1024 x 1024, by which CPU times carry over between like machines."""
     network, pixels = torchvision.models.resnet50().eval(), torch.randn(1, 3, 1024, 1024)
     return torch.no_grad()(lambda: network(pixels))
