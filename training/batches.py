@@ -85,7 +85,7 @@ class Batches(Dataset[Batch | DiffdetError]):
         # Crops of two images side by side, so that a seam is no object and a neighbour's scenery is no evidence.
         axis, seam = rng.integers(2), rng.integers(side // 4, 3 * side // 4)
         sizes = np.where(np.arange(2) == axis, [[seam], [side - seam]], side)
-        other = self.samples[rng.integers(len(self.samples))]
+        other = self.samples[int(rng.integers(len(self.samples)))]
         images, boxes, labels = zip(self._view(sample, rng, sizes[0]), self._view(other, rng, sizes[1]), strict=True)
         boxes[1][:, axis] += seam
         return np.concatenate(images, 1 - axis), np.vstack(boxes), np.concatenate(labels)

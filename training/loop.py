@@ -55,7 +55,8 @@ def started_with(out: Path) -> tuple[ModelSpec, Recipe]:
     """A run's own network and recipe, which it keeps though its preset may change."""
     saved = Checkpoint.read(out / CHECKPOINT_FILE)
     stored = {name: saved.progress[name] for name in saved.progress.keys() & asdict(Recipe()).keys()}
-    return saved.model.spec, Recipe(**{name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()})
+    stored |= {name: tuple(x) for name, x in stored.items() if isinstance(x, list)}
+    return saved.model.spec, Recipe(**stored)
 
 
 def _resume(path: Path, spec: ModelSpec, settings: dict[str, object]) -> Checkpoint:
