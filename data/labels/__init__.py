@@ -1,6 +1,6 @@
 """Labelled datasets, in the formats of DOTA, DIOR-R, HRSC2016, roLabelImg, YOLO and COCO."""
 
 from .dataset import read_dataset
-from .sample import Sample, choose_classes
+from .sample import Sample, choose_classes, class_key
 
-__all__ = ["Sample", "choose_classes", "read_dataset"]
+__all__ = ["Sample", "choose_classes", "class_key", "read_dataset"]

@@ -54,7 +54,8 @@ class Coco:
             try:
                 hard = any(difficulty(str(own.get(flag) or "")) for flag in ("iscrowd", "ignore", "difficult"))
                 box, area = _box(own if oriented else {"bbox": own["bbox"]}), own.get("area") and float(own["area"])
-                found[own["image_id"]].append(Labelled(box, self.classes[own["category_id"]], hard, area))
+                upright = not oriented and len(own["bbox"]) == 4
+                found[own["image_id"]].append(Labelled(box, self.classes[own["category_id"]], hard, area, upright))
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 cause = f"the field or id {error} does not exist" if isinstance(error, KeyError) else error
                 raise DiffdetError(f"{self.path}, annotation {number}: {cause}; repair it") from None

@@ -58,7 +58,8 @@ def read_xml(path: Path) -> list[Labelled]:
         try:
             if not (name := "ship" if element.tag == "hrsc_object" else fields.get("name")):
                 raise ValueError("it has no <name>")
-            objects.append(Labelled(_box(fields), name, difficulty(fields.get("difficult", ""))))
+            upright = not any(fields.keys() & set(form[:4]) for form in (*_CORNERS, *_CENTRES))
+            objects.append(Labelled(_box(fields), name, difficulty(fields.get("difficult", "")), upright=upright))
         except ValueError as error:
             raise DiffdetError(f"{path}, object {number}: {error}; repair it") from None
     return objects

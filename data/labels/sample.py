@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _MAX_COORDINATE = 1e7
 _DIFFICULTY = {"": False, "0": False, "1": True, "2": True, "false": False, "true": True}
 
 
+@lru_cache(maxsize=1 << 16)
 def class_key(name: str) -> str:
     """What all spellings of a class share: "Small vehicle" and "small_vehicle" are both "small-vehicle"."""
     return re.sub(r"[\s_-]+", "-", unicodedata.normalize("NFKC", name).strip().lower())
@@ -39,6 +41,7 @@ class Labelled(NamedTuple):
     name: str
     difficult: bool = False
     area: float | None = None  # of its outline
+    upright: bool = False  # the label is only the object's upright hull
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,31 @@ class Sample:
     names: tuple[str, ...]  # (n,), in lower case
     difficult: np.ndarray  # (n,) bool
     areas: np.ndarray | None = None  # (n,), where the labels give them; COCO's size classes go by these
+    upright: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    """(n,) bool: whether the label is only the object's upright hull, which says nothing of its angle.
+
+    An oriented label that happens to lie along the axes is not upright. Left out, every label is oriented.
+    """
+    exhaustive_classes: frozenset[str] | None = None
+    """In LVIS, the `class_key` of each class that has no unlabelled object here. None stands for all classes."""
+
+    def __post_init__(self) -> None:
+        if not len(self.upright):
+            object.__setattr__(self, "upright", np.zeros(len(self.boxes), bool))
 
     @classmethod
     def of(cls, image: Path, objects: Sequence[Labelled]) -> "Sample":
         boxes = le90(np.array([own.box for own in objects], np.float64).reshape(-1, 5))
         names, areas = tuple(own.name.strip().lower() for own in objects), [own.area for own in objects]
         difficult = np.array([own.difficult for own in objects], bool)
-        return cls(image, boxes, names, difficult, None if None in areas else np.array(areas))
+        upright = np.array([own.upright for own in objects], bool)
+        return cls(image, boxes, names, difficult, None if None in areas else np.array(areas), upright)
+
+    def exhaustive(self, classes: Sequence[str]) -> np.ndarray:
+        """For each of `classes`, whether all its objects are labelled, so that any other detection is a false alarm."""
+        if self.exhaustive_classes is None:
+            return np.ones(len(classes), bool)
+        return np.array([class_key(name) in self.exhaustive_classes for name in classes], bool)
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         """Each object's index in `classes`, however it is spelled, or -1."""

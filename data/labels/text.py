@@ -51,7 +51,7 @@ def read_dota(path: Path) -> list[Labelled]:
 def read_yolo(path: Path, names: Mapping[int, str], shape: tuple[int, ...]) -> list[Labelled]:
     """Corners, or an upright box's centre and size, as shares of an image of `shape`."""
 
-    def parse(fields: list[str]) -> tuple[np.ndarray, str]:
+    def parse(fields: list[str]) -> tuple[np.ndarray, str, bool]:
         if len(fields) not in (5, 9):
             raise ValueError(f"it has {len(fields)} fields")
         label, *shares = numbers(fields)
@@ -62,7 +62,8 @@ def read_yolo(path: Path, names: Mapping[int, str], shape: tuple[int, ...]) -> l
         points = np.reshape(shares, (-1, 2))
         if len(points) == 2:
             points = points[0] + points[1] * [[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]]
-        return points * shape[1::-1], names[int(label)]
+        return points * shape[1::-1], names[int(label)], len(shares) == 4
 
     rows = _parse(path, parse, "class x1 y1 x2 y2 x3 y3 x4 y4")
-    return [Labelled(box, row[1]) for box, row in zip(from_corners([row[0] for row in rows]), rows, strict=True)]
+    boxes = from_corners([row[0] for row in rows])
+    return [Labelled(box, row[1], upright=row[2]) for box, row in zip(boxes, rows, strict=True)]
