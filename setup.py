@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 FOLDERS = ["benchmarks", "calibration", "data", "engine", "export", "geometry", "models", "plugins", "training"]
-FOLDERS += ["benchmarks/report", "data/labels", "engine/tensorrt", "models/backbones", "models/upstream"]
+FOLDERS = [path.parent.as_posix() for folder in FOLDERS for path in sorted(Path(folder).rglob("__init__.py"))]
 PACKAGES = {"diffdet": "api", "diffdet.commands": "api/commands"}
 PACKAGES |= {"diffdet." + folder.replace("/", "."): folder for folder in FOLDERS}
 # JetPack installs the compiler without putting it on PATH.

@@ -11,7 +11,7 @@ from ..data.files import check_writable, staged, user_cache, write_json
 from ..errors import DiffdetError, first_line
 from ..geometry.resize import Resize
 
-FORMAT = 1
+FORMAT = 2
 BUILTIN = Path(__file__).parent.parent / "builtin"
 MANIFEST, PROBE, WEIGHTS = "manifest.json", "probe.npz", "model.safetensors"
 GRAPHS = {"backbone": "backbone.onnx", "head": "head.onnx"}
@@ -46,6 +46,9 @@ class Manifest:
     files: dict[str, str]  # name to SHA-256
     ensemble: str = "all"  # the default
     precisions: dict[str, str] = field(default_factory=dict)  # the default on each back end that has one saved
+    score: float = 0.3  # the default threshold
+    cross_class_nms: float | None = None  # above this IoU a detection also suppresses a weaker one of another class
+    fixed_boxes: bool = False  # a user chose `boxes`, so it does not follow the image
 
     @property
     def upright(self) -> bool:
@@ -74,7 +77,10 @@ class Bundle:
             raise DiffdetError(f"the bundle {path} {cause}; name a folder made by 'diffdet export'")
         try:
             fields = json.loads((path / MANIFEST).read_bytes())
-            if (version := fields.pop("format")) != FORMAT:
+            version = fields.pop("format")
+            if version == 1:  # only `report --save-default` saved a precision, and it chose the boxes with it
+                fields["fixed_boxes"] = bool(fields.get("precisions"))
+            elif version != FORMAT:
                 raise DiffdetError(f"{path} has bundle format {version}; upgrade diffdet to read it")
             typed = {name: tuple(fields[name]) for name in ("classes", "state_shape")}
             manifest = Manifest(

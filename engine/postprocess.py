@@ -54,4 +54,6 @@ def to_detections(rows: np.ndarray, image: np.ndarray, settings: Settings) -> De
     size = np.array(image.shape[1::-1])
     rows[:, :4] *= np.tile(size / manifest.resize.scaled(image.shape)[::-1], 2)
     rows = rows[_clip(rows, manifest.clip, size)]
+    if manifest.cross_class_nms is not None:
+        rows = rows[nms(rows[:, :5], rows[:, 5], manifest.cross_class_nms)]
     return Detections(le90(rows[:, :5]), rows[:, 5].copy(), rows[:, 6].astype(np.int64), manifest.classes)

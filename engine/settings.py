@@ -31,7 +31,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     """Of the noise, which is the same for every image; by default 0."""
     score: float | None
-    """The lowest score returned, by default 0.3; 0 gives all that survives NMS."""
+    """The lowest score returned, by default the bundle's; 0 gives all that survives NMS."""
     ensemble: str | None
     """With "all" every step is pooled before NMS; "last" takes the last step alone; by default the bundle's."""
     noise: ArrayLike | None
@@ -78,7 +78,8 @@ class Settings:
         # A larger tile than the model's own holds more objects, and gets as many more boxes.
         area = max(1, min(tile or 0, rule.long_side) / rule.tile_side) ** 2 if rule.tile else 1
         boxes = min(MAX_BOXES, round(manifest.boxes * area)) if first is None else len(first)
-        given = {"steps": manifest.steps, "boxes": boxes, "ensemble": manifest.ensemble, "score": SCORE, **given}
+        given = {"steps": manifest.steps, "boxes": boxes, "ensemble": manifest.ensemble, **given}
+        given.setdefault("score", manifest.score)
         return cls(manifest, first_draw=first, reading=reading, **given)
 
     def __post_init__(self) -> None:

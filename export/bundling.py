@@ -33,6 +33,8 @@ def describe(model: Model) -> Manifest:
         joint_top=spec.family == DIFFUSIONDET_O,
         clip=_CLIPPING.get(spec.family, "none"),
         files={},
+        score=spec.score,
+        cross_class_nms=spec.cross_class_nms,
     )
 
 

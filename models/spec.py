@@ -48,6 +48,8 @@ class ModelSpec:
     steps: int = 1  # the default at inference
     boxes: int = 300  # likewise
     nms: float = 0.5
+    cross_class_nms: float | None = None  # above this IoU a detection also suppresses a weaker one of another class
+    score: float = 0.3  # the default threshold
     resize: Resize = Resize()  # noqa: RUF009  it is frozen
     pixel_mean: tuple[float, ...] = (123.675, 116.28, 103.53)
     pixel_std: tuple[float, ...] = (58.395, 57.12, 57.375)

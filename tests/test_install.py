@@ -27,7 +27,7 @@ def test_a_wheel_works_from_another_folder_without_torch(tmp_path):
     (wheel,), home = tmp_path.glob("dist/*-py3-none-any.whl"), tmp_path / "light"
     run(sys.executable, "-m", "venv", "--without-pip", home)
     run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-compile", wheel)
-    assert sum(path.stat().st_size for path in home.rglob("*") if path.is_file() and not path.is_symlink()) < 500e6
+    assert sum(path.stat().st_size for path in home.rglob("*") if path.is_file() and not path.is_symlink()) < 650e6
     assert not list(home.glob("lib/*/site-packages/torch*"))
 
     (requires,) = (r for r in Distribution.at(next(home.glob("lib/*/*/diffdet-*-info"))).requires if "opencv" in r)

@@ -73,6 +73,7 @@ def run(args: Namespace) -> int:
     if args.save_default:
         precision, steps, boxes, ensemble = best.setting
         precisions = {**manifest.precisions, result.about["backend"]: precision}
-        replace(manifest, steps=steps, boxes=boxes, ensemble=ensemble, precisions=precisions).write(bundle.path)
+        saved = replace(manifest, steps=steps, boxes=boxes, fixed_boxes=True, ensemble=ensemble, precisions=precisions)
+        saved.write(bundle.path)
         print(f"That is now the default of {bundle.path}")
     return 0
