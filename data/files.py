@@ -1,15 +1,22 @@
 """Reads with a limit of size, and writes that either finish or leave nothing behind."""
 
+import functools
 import json
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from ..errors import DiffdetError
 
 MAX_TEXT_BYTES = 64 << 20
+_DRAFT_PREFIX, _DRAFT_LOCK, _DRAFT_CONTENT = ".diffdet-draft-", "lock", "content"
+_LOCKING_SECONDS = 60
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -27,30 +34,85 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 @contextmanager
 def scratch_near(target: Path) -> Iterator[Path]:
-    """A temporary folder in the nearest one that exists, which is on the target's file system."""
-    with tempfile.TemporaryDirectory(prefix=".diffdet-", dir=_existing_parent(target.resolve())) as scratch:
-        yield Path(scratch)
+    """A temporary folder on the target's file system: inside it if it is a folder, which may be a mount point.
+
+    It is locked while in use, so that a later run can tell that a killed one left it behind.
+    """
+    home = nearest_folder(target)
+    _remove_stale_drafts_once(home)
+    draft = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=home))
+    try:
+        with FileLock(draft / _DRAFT_LOCK):
+            (draft / _DRAFT_CONTENT).mkdir()
+            yield draft / _DRAFT_CONTENT
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_stale_drafts(folder: Path) -> None:
+    """Remove what killed runs left in a folder, and beside it from before it existed."""
+    for draft in [*folder.glob(f"{_DRAFT_PREFIX}*"), *folder.parent.glob(f"{_DRAFT_PREFIX}*")]:
+        with suppress(OSError):  # it is in use, or another user's
+            # The content is made under the lock, so a draft without any may be about to be locked.
+            locked_once = (draft / _DRAFT_CONTENT).exists() or time.time() - draft.stat().st_mtime > _LOCKING_SECONDS
+            if locked_once and not draft.is_symlink():
+                with FileLock(draft / _DRAFT_LOCK, timeout=0):
+                    shutil.rmtree(draft)
+
+
+# Listing a folder for each file written into it would take quadratic time.
+_remove_stale_drafts_once = functools.cache(remove_stale_drafts)
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether a folder is absent or as good as empty. A fresh file system holds `lost+found`."""
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(path.name == "lost+found" or path.name.startswith(_DRAFT_PREFIX) for path in folder.iterdir())
 
 
 @contextmanager
 def staged(target: Path, replace_folder: bool = False) -> Iterator[Path]:
     """Yield a scratch path, and move the file or folder made there to `target` on success.
 
-    A file replaces a file. A folder replaces only an empty folder, unless `replace_folder` is set.
+    A file replaces a file, whoever wrote it: for a path that the user chose, see `ownership.Owner`.
+    A folder fills only a vacant folder, unless `replace_folder` is set.
     """
     target = target.resolve()
-    with scratch_near(target) as scratch:
-        draft = Path(scratch, target.name)
+    with scratch_near(target.parent if replace_folder else target) as scratch:
+        draft = scratch / target.name
         yield draft
         target.parent.mkdir(parents=True, exist_ok=True)
-        former = Path(scratch, f"{target.name}.former")
-        try:
-            if replace_folder and target.exists():
-                target.rename(former)
+        if replace_folder and target.exists():
+            _swap(draft, target, scratch.with_name("former"))
+        elif draft.is_dir() and target.is_dir():
+            _fill(draft, target)
+        else:
             draft.replace(target)
-        finally:
-            if former.exists() and not target.exists():
-                former.rename(target)
+
+
+def _swap(draft: Path, target: Path, former: Path) -> None:
+    try:
+        target.rename(former)
+        draft.replace(target)
+    finally:
+        if not target.exists():
+            former.rename(target)
+
+
+def _fill(draft: Path, target: Path) -> None:
+    """Move a draft's files into a folder that exists. A mount point cannot be replaced by renaming."""
+    if not is_vacant(target):
+        raise DiffdetError(f"{target} is not empty; remove it, or choose another place")
+    names = [path.name for path in draft.iterdir()]
+    try:
+        for name in names:
+            (draft / name).rename(target / name)
+    except BaseException:
+        for name in names:
+            if not (draft / name).exists():
+                (target / name).rename(draft / name)
+        raise
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -58,21 +120,28 @@ def write_bytes(path: Path, content: bytes) -> None:
         draft.write_bytes(content)
 
 
+def json_bytes(content: object) -> bytes:
+    """A name that is not UTF-8 is written with the escapes that `json.loads` turns back into it."""
+    return (json.dumps(content, indent=1, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
 def write_json(path: Path, content: object) -> None:
-    write_bytes(path, (json.dumps(content, indent=1, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))
+    write_bytes(path, json_bytes(content))
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse a file that cannot be written, before any long work is spent on its content."""
     if any(path.resolve() == source.resolve() for source in inputs):
         raise DiffdetError(f"{path} is an input and would be overwritten; choose another place")
-    home = _existing_parent(path.resolve())
+    home = nearest_folder(path)
     if path.is_dir() or not home.is_dir() or not os.access(home, os.W_OK):
         raise DiffdetError(f"cannot write the file {path}; choose another place")
 
 
-def _existing_parent(path: Path) -> Path:
-    return next(parent for parent in path.parents if parent.exists())
+def nearest_folder(path: Path) -> Path:
+    """The path if it is a folder, and otherwise the nearest thing above it that exists."""
+    path = path.resolve()
+    return path if path.is_dir() else next(parent for parent in path.parents if parent.exists())
 
 
 def user_cache() -> Path:

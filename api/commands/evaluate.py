@@ -18,12 +18,13 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from ..benchmarks import accuracy
-    from ..data.files import check_writable, write_json
+    from ..data.ownership import Owner
     from ..geometry.precision import RULES
 
     samples = options.read_samples(args.dataset, args)
+    owner = Owner("eval")
     if args.json:
-        check_writable(args.json, [args.dataset])
+        owner.check(args.json)
     chosen = options.given(args, *options.SAMPLING, *options.SCENES)
     with options.open_detector(args) as detector:
         settings, unknown = detector.settings(**chosen), accuracy.unknown_classes(samples, detector.classes)
@@ -43,4 +44,4 @@ def run(args: Namespace) -> None:
     if args.json:
         used = {name: getattr(settings, name) for name in options.SAMPLING}
         context = {"dataset": str(args.dataset), "backend": detector.backend, "precision": detector.precision}
-        write_json(args.json, {**context, "images": len(samples), **used, **figures})
+        owner.write_json(args.json, {**context, "images": len(samples), **used, **figures})

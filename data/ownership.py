@@ -1,0 +1,76 @@
+"""A command replaces only the files that it wrote itself, and that nobody has changed since."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import DiffdetError
+from . import files
+
+LEDGER = ".diffdet-written"
+"""In each folder that was written to: a line for each file, the hash of its command, name and content."""
+
+_CHUNK = 1 << 20
+
+
+class Owner:
+    """Writes files for one command, whole or not at all, at paths that its user chose."""
+
+    def __init__(self, command: str) -> None:
+        self._command = command
+        self._ledgers: dict[Path, set[bytes]] = {}
+
+    def check(self, *paths: Path) -> None:
+        """Refuse files that cannot or must not be written. Call it before the work that makes their content."""
+        for path in paths:
+            files.check_writable(path)
+            self._check_replaceable(path)
+        for folder in {files.nearest_folder(path) for path in paths}:
+            files.remove_stale_drafts(folder)
+
+    @contextmanager
+    def staged(self, path: Path) -> Iterator[Path]:
+        """Yield a scratch path, and move the file made there to `path` on success."""
+        target = path.resolve()
+        with files.staged(target) as draft:
+            yield draft
+            self._check_replaceable(path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # Recorded first, so that a run killed in between leaves no file of ours unrecorded.
+            with (target.parent / LEDGER).open("ab") as ledger:
+                ledger.write(b"\n" + self._fingerprint(draft))
+
+    def write_bytes(self, path: Path, content: bytes) -> None:
+        with self.staged(path) as draft:
+            draft.write_bytes(content)
+
+    def write_json(self, path: Path, content: object) -> None:
+        self.write_bytes(path, files.json_bytes(content))
+
+    def _fingerprint(self, path: Path) -> bytes:
+        digest = hashlib.sha256(os.fsencode(f"{self._command}/{path.name}/"))
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK):
+                digest.update(chunk)
+        return digest.hexdigest()[:32].encode()
+
+    def _wrote(self, path: Path) -> bool:
+        fingerprint, ledger = self._fingerprint(path), path.parent / LEDGER
+        if fingerprint not in self._ledgers.get(ledger, ()) and ledger.is_file():
+            self._ledgers[ledger] = set(ledger.read_bytes().split())
+        return fingerprint in self._ledgers.get(ledger, ())
+
+    def _check_replaceable(self, path: Path) -> None:
+        if not path.exists():
+            return
+        if path.is_file():
+            # `mktemp` leaves an empty file for its caller to fill, but an empty label file says "no objects".
+            placeholder = path.stat().st_size == 0 and path.suffix.lower() != ".txt"
+            if placeholder or self._wrote(path.resolve()):
+                return
+        raise DiffdetError(
+            f"{path} would be overwritten, but 'diffdet {self._command}' did not write it, or it was changed since; "
+            "move it, or choose another place"
+        )
