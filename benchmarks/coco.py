@@ -42,6 +42,10 @@ def coco_figures(samples: Sequence[Sample], results: Sequence[Detections]) -> di
     with redirect_stdout(io.StringIO()):
         evaluation = COCOeval(*(_index(own, len(samples), len(classes)) for own in (truth, found)), "bbox")
         evaluation.evaluate()
+        exhaustive = [sample.exhaustive(classes) for sample in samples]
+        for judged in filter(None, evaluation.evalImgs):
+            if not exhaustive[judged["image_id"]][judged["category_id"]]:  # LVIS's rule
+                judged["dtIgnore"] |= judged["dtMatches"] == 0
         evaluation.accumulate()
         evaluation.summarize()
     return {name: 100 * float(x) if x >= 0 else None for name, x in zip(_FIGURES, evaluation.stats, strict=True)}

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from diffdet import Detections, Detector
-from diffdet.benchmarks.accuracy import score
+from diffdet.benchmarks.accuracy import judge_all, score, table
 from diffdet.benchmarks.coco import coco_figures
 from diffdet.data.labels import read_dataset
 from diffdet.data.labels.sample import Labelled, Sample
@@ -60,3 +60,22 @@ def test_labels_are_checked_before_any_inference(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("name", "least"), [("ssdd", 90), ("hit_uav", 65)])
 def test_the_built_in_model_on_real_images(shared, name, least):
     assert ap50(Detector(backend="onnxruntime"), read_dataset(shared / "data" / name)) >= least
+
+
+@pytest.mark.parametrize("upright", [True, False])
+def test_only_upright_labels_are_matched_by_hulls(upright):
+    side = 100 / np.sqrt(2)  # of the hull of an 80 x 20 box at 45 degrees
+    samples = [Sample.of(Path(), [Labelled([50, 50, side, side, 0], "a", upright=upright)])]
+    result = score(samples, [detections([[50, 50, 80, 20, np.pi / 4]], [0.9], [0])])
+    assert result[0].mean.map == 100 * upright
+    assert ("upright hulls" in table(result, ["area"])) == upright
+
+
+def test_counts_and_the_best_score():
+    boxes = [[100 * n, 50, 40, 20, 0] for n in range(6)]
+    samples = [Sample.of(Path(), [Labelled(box, "a") for box in boxes[:4]])]
+    scorer = judge_all(samples, [detections([*boxes[:3], *boxes[4:]], [0.9, 0.8, 0.7, 0.4, 0.35], [0, 0, 0, 0, 1])])
+    counts = scorer.counts(0.3)
+    assert (counts.objects, counts.hits, counts.false_alarms, counts.f1) == (4, 3, 2, pytest.approx(6 / 9))
+    assert 0.5 <= scorer.best_score() <= 0.6  # in the middle of the gap, not at its edge
+    assert judge_all(samples, [detections([], [], [])]).best_score() is None
