@@ -32,9 +32,10 @@ class ConditionalEncoder(nn.Module):
 
     def __init__(self, spec: ModelSpec, pretrained: bool) -> None:
         super().__init__()
-        self.strides, channels, steerable = spec.pool.strides[1:], spec.stage.width, spec.backbone == RERESNET
+        self.strides, steerable = spec.pool.strides[1:], spec.backbone == RERESNET
+        channels = spec.encoder_width or spec.stage.width
         self.tower = nn.Sequential(
-            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.Conv2d(spec.stage.width, channels, 3, padding=1),
             nn.ReLU(),
             nn.Conv2d(channels, channels, 3, padding=1),
             nn.ReLU(),

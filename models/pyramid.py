@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backbones import RERESNET, build_backbone
+from .backbones import RERESNET, build_backbone, narrow
 from .backbones.steerable import make_steerable
 from .spec import ModelSpec
 
@@ -20,8 +20,12 @@ class Pyramid(nn.Module):
         strides, channels = tuple(s for s in spec.pool.strides if s <= 32), spec.stage.width
         self.subsampled = len(spec.pool.strides) - len(strides)  # P6 is every second cell of P5
         self.body, widths = build_backbone(spec.backbone, strides, pretrained)
+        if spec.widths:
+            narrow(self.body, widths, spec.widths)
+            widths = list(spec.widths)
+        kernel = spec.output_kernel
         self.lateral = nn.ModuleList(nn.Conv2d(width, channels, 1) for width in widths)
-        self.output = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in widths)
+        self.output = nn.ModuleList(nn.Conv2d(channels, channels, kernel, padding=kernel // 2) for _ in widths)
         if spec.backbone == RERESNET:
             make_steerable(self, with_basis=pretrained)
         self.register_buffer("mean", torch.tensor(spec.pixel_mean), persistent=False)

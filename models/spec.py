@@ -47,13 +47,17 @@ class ModelSpec:
     renewal: float = 0.5  # a box that scores no more than this starts again from noise
     steps: int = 1  # the default at inference
     boxes: int = 300  # likewise
+    ensemble: str = "all"  # likewise
     nms: float = 0.5
     cross_class_nms: float | None = None  # above this IoU a detection also suppresses a weaker one of another class
     score: float = 0.3  # the default threshold
     resize: Resize = Resize()  # noqa: RUF009  it is frozen
     pixel_mean: tuple[float, ...] = (123.675, 116.28, 103.53)
     pixel_std: tuple[float, ...] = (58.395, 57.12, 57.375)
+    widths: tuple[int, ...] = ()  # a pruned ResNet's channels at each level; empty for the backbone's own
+    output_kernel: int = 3  # of the pyramid's output convolutions
     # ReDiffDet only:
+    encoder_width: int = 0  # 0 is the pyramid's
     conditions: int = 1000  # conditional boxes kept; further rows of the state reuse them
     points: int = 8
 

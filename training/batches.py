@@ -1,15 +1,15 @@
 """Training batches: which images come when, and their views with their labels."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from ..data.images import read_image
 from ..data.labels import Sample
@@ -18,13 +18,14 @@ from ..geometry.boxes import from_hulls, hulls, transform
 from ..geometry.overlap import visible_share
 from ..geometry.resize import padded
 from ..models.spec import ModelSpec
-from . import views
+from . import appearance, views
 from .presets import Recipe
 
 PADDING, IGNORED = -1, -2
 """Labels of rows that are no object, and of objects that are neither taught nor penalised."""
 
 _VISIBLE = 0.6  # an oriented object with less of its area in view is ignored
+_DECODED_BYTES = 2 << 30  # over all the workers of a process
 
 View = tuple[np.ndarray, np.ndarray, np.ndarray]
 """An image, its boxes and their labels."""
@@ -47,9 +48,14 @@ class Batches(Dataset[Batch | DiffdetError]):
         self.class_images = np.bincount(np.concatenate(present), minlength=len(spec.classes))
         # LVIS's repeat factors: sqrt(threshold / share) of an image's rarest class, and at least 1.
         factors = np.sqrt(recipe.repeat_below * len(samples) / self.class_images.clip(1))
-        self._repeats = np.array([factors[labels].max(initial=1) for labels in present]).cumsum()
+        repeats = np.array([factors[labels].max(initial=1) for labels in present])
+        # A crop shows only a few of a crowded image's objects.
+        objects = np.array([(sample.labels(spec.classes) >= 0).sum() for sample in samples])
+        self._repeats = np.maximum(repeats, objects**recipe.repeat_crowded).cumsum()
         self.epoch = round(self._repeats[-1])
         self._order = -1, np.empty(0, int)
+        self._decoded: dict[Path, np.ndarray] = {}
+        self._decoded_bytes = 0
 
     def sample_at(self, number: int) -> Sample:
         epoch, position = divmod(number, self.epoch)
@@ -63,9 +69,12 @@ class Batches(Dataset[Batch | DiffdetError]):
     def __getitem__(self, iteration: int) -> Batch | DiffdetError:
         numbers = range(iteration * self.recipe.batch, (iteration + 1) * self.recipe.batch)[self._share]
         try:
-            images, boxes, labels = zip(*map(self.view, numbers), strict=True)
+            return self.collate([self.view(number) for number in numbers])
         except DiffdetError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
+
+    def collate(self, shown: Sequence[View]) -> Batch:
+        images, boxes, labels = zip(*shown, strict=True)
         sizes = np.array([image.shape[:2] for image in images])
         pixels = np.zeros((len(images), *map(padded, sizes.max(0)), 3), np.uint8)
         for slot, image in zip(pixels, images, strict=True):
@@ -85,25 +94,40 @@ class Batches(Dataset[Batch | DiffdetError]):
         # Crops of two images side by side, so that a seam is no object and a neighbour's scenery is no evidence.
         axis, seam = rng.integers(2), rng.integers(side // 4, 3 * side // 4)
         sizes = np.where(np.arange(2) == axis, [[seam], [side - seam]], side)
-        other = self.samples[int(rng.integers(len(self.samples)))]
+        other = self.samples[int(np.searchsorted(self._repeats, rng.random() * self._repeats[-1]))]
         images, boxes, labels = zip(self._view(sample, rng, sizes[0]), self._view(other, rng, sizes[1]), strict=True)
         boxes[1][:, axis] += seam
         return np.concatenate(images, 1 - axis), np.vstack(boxes), np.concatenate(labels)
 
+    def _read(self, path: Path) -> np.ndarray:
+        """Decoding takes longer than all else that a crop needs, so a small dataset stays in memory."""
+        if path in self._decoded:
+            return self._decoded[path]
+        image, worker = read_image(path), get_worker_info()
+        if self._decoded_bytes + image.nbytes <= _DECODED_BYTES / (worker.num_workers if worker else 1):
+            self._decoded[path] = image
+            self._decoded_bytes += image.nbytes
+        return image
+
     def _view(self, sample: Sample, rng: np.random.Generator, crop: ArrayLike) -> View:
-        spec, recipe, image = self.spec, self.recipe, read_image(sample.image)
+        spec, recipe, source = self.spec, self.recipe, self._read(sample.image)
         labels = np.where(sample.difficult, IGNORED, sample.labels(spec.classes))
         wanted = (labels != -1) & (sample.boxes[:, 3] > 0)  # other classes are background
-        boxes, labels, extent = sample.boxes[wanted], labels[wanted], np.array(image.shape[1::-1])
+        boxes, labels, extent = sample.boxes[wanted], labels[wanted], np.array(source.shape[1::-1])
 
         if recipe.crop:
-            (matrix, size), image = views.cropped(extent, spec.resize, rng, boxes, crop), views.shade(image, rng)
+            grey = appearance.is_grey(source)
+            matrix, size = views.cropped(extent, spec.resize, rng, boxes, crop, recipe.zoom, grey)
+            image = appearance.shade(views.warp(source, matrix, size), rng)
+            if not grey:
+                image = appearance.refocus(appearance.recolour(image, rng), rng, np.hypot(*matrix[0, :2]))
         else:
             matrix, size = (views.rescaled if recipe.scales else views.flipped)(extent, spec.resize, rng)
-        # OpenCV puts a pixel's centre at its index; boxes put it half a pixel further on.
-        shifted = np.column_stack([matrix[:, :2], matrix @ [0.5, 0.5, 1] - 0.5])
+            image = views.warp(source, matrix, size)
+        if isinstance(sample, appearance.ThermalSample):
+            image = appearance.repaint(image, rng)
         # The mean normalises to 0, like the padding at inference.
-        image = cv2.warpAffine(image, shifted, tuple(size), borderValue=np.round(spec.pixel_mean).tolist())
+        image[views.outside(extent, matrix, size)] = np.round(spec.pixel_mean)
 
         boxes = transform(boxes, matrix)
         if spec.upright:

@@ -1,11 +1,10 @@
 """The training loop, with periodic checkpoints and exact resumption."""
 
 import hashlib
-import json
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 import cv2
@@ -25,15 +24,19 @@ from ..models.diffusiondet import DiffusionDet
 from ..models.rediffdet import ReDiffDet
 from ..models.spec import BASELINE, ModelSpec
 from . import diffusiondet, distributed, rediffdet
+from .appearance import ThermalSample
 from .batches import Batch, Batches
 from .losses import has_bf16
 from .optimizer import Optimizer
+from .orientation import orient_labels
 from .presets import Recipe
 from .start import freeze, initial_model
 
 log = logging.getLogger(__name__)
 CHECKPOINT_FILE = "checkpoint.safetensors"
 _REPORT_EVERY = 100
+_FIRST_RELEASE = {"rollout_steps": 3, "repeat_crowded": 0.0, "zoom": 1.0, "holdout": 0.0}
+"""How the first release trained. Its checkpoints lack these settings, and a fingerprint of their boxes."""
 
 
 def objective(model: Model, batch: Batch, recipe: Recipe) -> torch.Tensor:
@@ -44,25 +47,39 @@ def objective(model: Model, batch: Batch, recipe: Recipe) -> torch.Tensor:
     return diffusiondet.objective(model, batch, recipe)
 
 
-def _fingerprint(samples: Sequence[Sample]) -> str:
-    digest = hashlib.sha256()
-    for sample in samples:
-        digest.update(repr((sample.image.name, sample.names, sample.difficult.tolist())).encode())
-    return digest.hexdigest()
+def _digest(parts: Iterable[object]) -> str:
+    return hashlib.sha256("".join(map(repr, parts)).encode()).hexdigest()
+
+
+def _fingerprints(samples: Sequence[Sample]) -> dict[str, str]:
+    """What a resumed run must share with its start. Boxes are rounded, so that another machine's last bits pass."""
+    return {
+        "data": _digest((s.image.name, s.names, s.difficult.tolist()) for s in samples),
+        "labels": _digest(((s.boxes * 1000).round().astype(int).tolist(), s.upright.tolist()) for s in samples),
+        "thermal": _digest(isinstance(s, ThermalSample) for s in samples),
+    }
+
+
+def _stored_recipe(saved: Checkpoint, path: Path) -> Recipe:
+    stored = {**_FIRST_RELEASE, **saved.progress}
+    if absent := [field.name for field in fields(Recipe) if field.name not in stored]:
+        raise DiffdetError(f"{path} does not hold its run's {absent[0]}; start from it with --init and a new --out")
+    values = {field.name: stored[field.name] for field in fields(Recipe)}
+    return Recipe(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items()})  # type: ignore[arg-type]
 
 
 def started_with(out: Path) -> tuple[ModelSpec, Recipe]:
     """A run's own network and recipe, which it keeps though its preset may change."""
     saved = Checkpoint.read(out / CHECKPOINT_FILE)
-    stored = {name: saved.progress[name] for name in saved.progress.keys() & asdict(Recipe()).keys()}
-    stored |= {name: tuple(x) for name, x in stored.items() if isinstance(x, list)}
-    return saved.model.spec, Recipe(**stored)
+    return saved.model.spec, _stored_recipe(saved, out / CHECKPOINT_FILE)
 
 
-def _resume(path: Path, spec: ModelSpec, settings: dict[str, object]) -> Checkpoint:
+def _resume(path: Path, spec: ModelSpec, recipe: Recipe, inputs: dict[str, object]) -> Checkpoint:
     saved = Checkpoint.read(path)
-    before, now = {**asdict(saved.model.spec), **asdict(Recipe()), **saved.progress}, {**asdict(spec), **settings}
-    if changed := [key for key in now if json.dumps(before.get(key)) != json.dumps(now[key])]:
+    changed = [name for name, value in inputs.items() if saved.progress.get(name, value) != value]
+    for before, now in (saved.model.spec, spec), (_stored_recipe(saved, path), recipe):
+        changed += [field.name for field in fields(now) if getattr(before, field.name) != getattr(now, field.name)]
+    if changed:
         raise DiffdetError(f"{path} was trained with other {', '.join(changed)}; repeat its command or use a new --out")
     return saved
 
@@ -82,23 +99,27 @@ def train(
     resume: bool = False,
     workers: int = 0,
     save_seconds: float = 300,
+    choose_score: Callable[[Model], float] | None = None,
 ) -> Path:
-    """Train into the folder `out` and return the path of the finished weights."""
+    """Train into the folder `out` and return the path of the finished weights.
+
+    `choose_score` gives the finished model its default score threshold.
+    """
     if spec.family == BASELINE:
         raise DiffdetError("the ReDiffDet baseline can be exported but not trained; use --preset paper")
     rank, processes = distributed.place()
     if recipe.batch % processes:
         raise DiffdetError(f"{processes} processes cannot share a batch of {recipe.batch}; make --batch a multiple")
-    batches = Batches(samples, spec, recipe, slice(rank, None, processes))
-    length, latest = recipe.length(batches.epoch), out / CHECKPOINT_FILE
-    settings = {**asdict(recipe), "init": init is not None, "data": _fingerprint(samples)}
-    if resume:
-        start = _resume(latest, spec, settings)
-    elif latest.exists() or (out / WEIGHTS_FILE).exists():
+    latest, inputs = out / CHECKPOINT_FILE, {"init": init is not None, **_fingerprints(samples)}
+    if not resume and (latest.exists() or (out / WEIGHTS_FILE).exists()):
         raise DiffdetError(f"{out} already holds a model; pass --resume or use a new --out")
-    else:
+    start = _resume(latest, spec, recipe, inputs) if resume else None
+    samples = samples if spec.upright else orient_labels(samples)
+    batches = Batches(samples, spec, recipe, slice(rank, None, processes))
+    length, settings = recipe.length(batches.epoch), {**asdict(recipe), **inputs}
+    if start is None:
         torch.manual_seed(recipe.seed)
-        start = Checkpoint(initial_model(spec, init), {"iteration": 0})
+        start = Checkpoint(initial_model(spec, init, batches), {"iteration": 0})
     model = start.model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     distributed.share_weights(model)
     if init is None and spec.backbone in WITHOUT_WEIGHTS:
@@ -152,5 +173,7 @@ def train(
             saved_at = save(iteration + 1)
     save(length)
     if rank == 0:
+        if choose_score:
+            model.spec = replace(model.spec, score=choose_score(model))
         write_bytes(out / WEIGHTS_FILE, Checkpoint(model, {**settings, "iteration": length}).to_bytes())
     return out / WEIGHTS_FILE

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .losses import has_bf16
 from .presets import Recipe
 
 _MOMENTUM = 0.9
@@ -14,16 +15,15 @@ _HIDDEN = 16  # a matrix with a shorter side is an output layer
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Keep the singular vectors and bring the values near 1, by Newton-Schulz rounds on the smaller Gram matrix."""
+    """Keep the singular vectors and bring the values near 1, by Newton-Schulz rounds. BF16 is precise enough."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalise(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-12)
-    gram, identity = matrix @ matrix.T, torch.eye(len(matrix), device=matrix.device)
-    product = identity
+    result = (matrix / (matrix.norm() + 1e-12)).to(torch.bfloat16 if has_bf16(matrix.device) else matrix.dtype)
     for _ in range(5):
-        factor = _QUINTIC[0] * identity + _QUINTIC[1] * gram + _QUINTIC[2] * gram @ gram
-        product, gram = factor @ product, factor @ gram @ factor
-    return product @ matrix
+        gram = result @ result.T
+        factor = torch.addmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2])
+        result = torch.addmm(result, factor, result, beta=_QUINTIC[0])
+    return result.to(matrix.dtype)
 
 
 class Optimizer(torch.optim.AdamW):

@@ -36,11 +36,15 @@ class Recipe:
     top_k: int = 4  # ReDiffDet: the decoder's predictions that are matched to each object
     iou_targets: bool = False  # ReDiffDet: a matched prediction's target score follows its IoU, and is not 1
     rollout: bool = False  # ReDiffDet: diffuse the model's own guesses, as sampling does, and not the objects
+    rollout_steps: int = 3  # 2 or 3
     federated: int = 0  # DiffusionDet: the classes that each batch is scored on; 0 is all
     repeat_below: float = 0.0  # repeat images of classes that appear in a smaller share of the images
+    repeat_crowded: float = 0.0  # repeat an image as often as its number of objects to this power
     crop: int | None = None  # train on turned, scaled and shaded crops of this side
+    zoom: float = 1.0  # the most that a crop is enlarged, beyond a slight change of scale
     stitched: float = 0.0  # the share of crops that are put together from two images
     scales: bool = False  # otherwise, on DETR's random sizes and crops; with neither, on flipped whole images
+    holdout: float = 0.0  # the share of the images that is kept apart to choose the score threshold
     seed: int = 0
 
     def length(self, images: int) -> int:
@@ -59,6 +63,15 @@ def with_backbone(spec: ModelSpec, backbone: str) -> ModelSpec:
     return replace(spec, backbone=backbone, pool=replace(spec.pool, orientations=orientations))
 
 
+def for_fine_tuning(trained: ModelSpec, preset: ModelSpec, recipe: Recipe) -> ModelSpec:
+    """A trained network's specification, without the defaults that further training outdates."""
+    spec = replace(trained, score=preset.score)
+    if recipe.rollout and trained.family == REDIFFDET:  # the recipe decides how the model is best sampled
+        sampling = ("steps", "boxes", "ensemble", "cross_class_nms")
+        spec = replace(spec, **{name: getattr(preset, name) for name in sampling})
+    return spec
+
+
 _SMALL = ModelSpec(
     backbone="resnet18.a1_in1k",
     pool=PoolSpec(strides=(4, 8, 16), bins=5, finest=32.0),
@@ -66,8 +79,11 @@ _SMALL = ModelSpec(
     stages=1,  # further steps do what further stages would, and can be given up for speed
     signal_scale=8.0,  # so that a step's boxes outlast the noise that is added to them
     renewal=0.0,  # a renewed box would only start from the same conditional box again
-    steps=3,
+    steps=2,
+    boxes=200,
+    ensemble="last",  # pooled, each further step would add its own false alarms
     nms=0.2,
+    cross_class_nms=0.5,
     resize=Resize(enlarge=False, tile=640),
 )
 _COCO = Recipe(
@@ -97,11 +113,15 @@ PRESETS = {
             boxes=128,
             weights=(6.0, 2.0, 5.0),
             rollout=True,
+            rollout_steps=2,
             repeat_below=0.8,
             top_k=16,
             iou_targets=True,
             crop=320,
+            zoom=2.0,
             stitched=0.5,
+            repeat_crowded=0.6,
+            holdout=0.05,
         ),
     ),
     "paper": (with_backbone(ModelSpec(), RERESNET), Recipe()),

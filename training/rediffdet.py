@@ -17,7 +17,7 @@ from .presets import Recipe
 _PAIRED_IOU = 0.1
 _POOR_IOU, _GOOD_IOU = 0.3, 0.9  # the target score rises from 0 to 1 between them, so a loose box ranks low
 _EARLY_DISCOUNT = 0.15  # a first step's scores scatter most, so their maximum would win NMS too often
-_LATER_STEPS = ((400, 900), (0, 500))  # the ranges of their timesteps
+_LATER_STEPS = {2: [(0, 900)], 3: [(400, 900), (0, 500)]}  # the ranges of their timesteps, by the steps in all
 _ENCODER_TOP_K = 4  # more would fill the conditional boxes with copies of a few objects
 
 
@@ -86,8 +86,8 @@ def noisy_boxes(model: ReDiffDet, features: dict[str, Tensor], batch: Batch, cou
     return model.to_boxes(model.rescaled(state, time), features), time
 
 
-def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int) -> Iterator[tuple[Refined, Tensor]]:
-    """The stages and timesteps of three steps. Each starts from the last one's result, as in sampling.
+def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: int) -> Iterator[tuple[Refined, Tensor]]:
+    """The stages and timesteps of two or three steps. Each starts from the last one's result, as in sampling.
 
     Diffusing the objects hands the network the answer at small timesteps. It learns to trust late
     boxes, which at inference are only its own guesses, and further steps then lower the AP.
@@ -95,7 +95,7 @@ def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int) -> Iterat
     sizes = features["size"]
     time = sizes.new_full((len(sizes),), TIMESTEPS - 1)
     state = torch.randn(len(sizes), count, *model.state_shape, device=sizes.device)
-    for following in (*_LATER_STEPS, None):
+    for following in (*_LATER_STEPS[steps], None):
         seen = model.rescaled(state.detach(), time)
         for stage in model.decode(features, model.to_boxes(seen, features), time):
             yield stage, time
@@ -109,7 +109,7 @@ def objective(model: ReDiffDet, batch: Batch, recipe: Recipe) -> Tensor:
         features, dense = model.survey(batch.images, batch.sizes)
         features["size"] = batch.sizes
         if recipe.rollout:
-            refined = list(rollout(model, features, recipe.boxes))
+            refined = list(rollout(model, features, recipe.boxes, recipe.rollout_steps))
         else:
             boxes, time = noisy_boxes(model, features, batch, recipe.boxes)
             refined = [(stage, time) for stage in model.decode(features, boxes, time)]

@@ -1,11 +1,19 @@
 """The model that a run starts from."""
 
+from dataclasses import replace
+
 from torch import nn
 
+from ..data.labels import class_key
 from ..models.backbones import first_layers
 from ..models.base import Model
 from ..models.families import build_model
 from ..models.spec import ModelSpec
+from .batches import Batches, View
+from .pruning import prune
+
+_PRUNING_VIEWS = 96
+_PRUNING_PIXELS = _PRUNING_VIEWS * 224**2  # enough to fit the widest layer, in about 2 GB
 
 
 def _class_layers(model: Model) -> list[str]:
@@ -14,18 +22,39 @@ def _class_layers(model: Model) -> list[str]:
     return [f"{name}.{part}" for name in last.values() for part in ("weight", "bias")]
 
 
-def initial_model(spec: ModelSpec, init: Model | None) -> Model:
-    """An ImageNet backbone under a new head, or a copy of `init` that keeps the classes it shares."""
-    model = build_model(spec, pretrained=init is None)
-    if init is not None:
-        weights, fresh = init.state_dict(), model.state_dict()
-        known = {name.lower(): row for row, name in enumerate(init.spec.classes)}
-        for key in _class_layers(model):
-            for row, name in enumerate(spec.classes):
-                if name.lower() in known:
-                    fresh[key][row] = weights[key][known[name.lower()]]
-            weights[key] = fresh[key]
-        model.load_state_dict(weights)
+def _with_classes(init: Model, classes: tuple[str, ...]) -> Model:
+    """A copy of `init` for these classes. Those that it knows keep their weights."""
+    model = build_model(replace(init.spec, classes=classes))
+    weights, fresh = init.state_dict(), model.state_dict()
+    known = {class_key(name): row for row, name in enumerate(init.spec.classes)}
+    for key in _class_layers(model):
+        for row, name in enumerate(classes):
+            if class_key(name) in known:
+                fresh[key][row] = weights[key][known[class_key(name)]]
+        weights[key] = fresh[key]
+    model.load_state_dict(weights)
+    return model
+
+
+def _pruned(model: Model, spec: ModelSpec, batches: Batches) -> Model:
+    """`model`, pruned to `spec` on the run's first images."""
+    views: list[View] = []
+    pixels = 0
+    while pixels < _PRUNING_PIXELS and len(views) < _PRUNING_VIEWS:
+        views.append(batches.view(len(views)))
+        pixels += views[-1][0].size // 3
+    batch = batches.collate(views)
+    return prune(model, spec, batch.images, batch.sizes)
+
+
+def initial_model(spec: ModelSpec, init: Model | None, batches: Batches) -> Model:
+    """An ImageNet backbone under a new head, or a copy of `init`, which is pruned if `spec` is narrower."""
+    if init is None:
+        return build_model(spec, pretrained=True)
+    model = _with_classes(init, spec.classes)
+    if spec.widths != init.spec.widths:
+        return _pruned(model, spec, batches)
+    model.spec = spec
     return model
 
 

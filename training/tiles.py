@@ -1,6 +1,7 @@
 """Cuts whole scenes into the tiles that the model will meet at inference."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -40,4 +41,7 @@ def cut_scenes(
             if len(seen) or pixels.any():
                 write_picture(path, pixels)
                 names = tuple(sample.names[index] for index in seen)
-                yield Sample(path, boxes[seen], names, (sample.difficult | (share < _WHOLE))[seen])
+                difficult, upright = (sample.difficult | (share < _WHOLE))[seen], sample.upright[seen]
+                yield replace(
+                    sample, image=path, boxes=boxes[seen], names=names, difficult=difficult, areas=None, upright=upright
+                )

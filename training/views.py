@@ -10,6 +10,9 @@ from ..geometry.resize import Resize
 
 View = tuple[np.ndarray, np.ndarray]
 
+_JITTER = 0.35  # the usual change of scale, as a logarithm
+_SMALLEST_ZOOM = 0.6
+
 
 def _window(corner: np.ndarray, extent: np.ndarray, scale: float, flips: np.ndarray) -> View:
     size = np.maximum(np.round(extent * scale), 1)
@@ -33,13 +36,29 @@ def rescaled(extent: np.ndarray, rule: Resize, rng: np.random.Generator) -> View
     return _window(corner, window, scale, np.array([rng.random() < 0.5, False]))
 
 
-def cropped(extent: np.ndarray, rule: Resize, rng: np.random.Generator, boxes: np.ndarray, size: ArrayLike) -> View:
-    """A turned and scaled crop of `size` = (w, h), which mostly holds one of the objects."""
+def cropped(
+    extent: np.ndarray,
+    rule: Resize,
+    rng: np.random.Generator,
+    boxes: np.ndarray,
+    size: ArrayLike,
+    zoom: float,
+    grey: bool,
+) -> View:
+    """A turned and scaled crop of `size` = (w, h), which mostly holds one of the objects.
+
+    Some crops are enlarged up to `zoom` times. Colour photographs come from any height and camera, so most of theirs
+    are. Many `grey` crops keep their pixels, since resampling smooths the speckle that is seen at inference.
+    """
     scale, angle, side = rule.factor(tuple(extent)), 0.0, np.asarray(size)
-    # Some crops keep the pixels as they are, since resampling smooths the speckle seen at inference.
-    if rng.random() < 0.7:
-        scale *= math.exp(rng.uniform(-0.35, 0.35))
-        angle = rng.uniform(-math.pi, math.pi) if rng.random() < 0.3 else 0.0
+    untouched, zoomed, turned = (0.3, 0.25, 0.3) if grey else (0.1, 0.75, 0.5)
+    if rng.random() >= untouched:
+        low, high = -_JITTER, _JITTER
+        if zoom > 1 and rng.random() < zoomed:
+            fitting = 0.6 * side.max() / (scale * np.median(boxes[:, 2])) if len(boxes) else zoom
+            low, high = math.log(_SMALLEST_ZOOM), max(_JITTER, math.log(min(zoom, fitting)))
+        scale *= math.exp(rng.uniform(low, high))
+        angle = rng.uniform(-math.pi, math.pi) if rng.random() < turned else 0.0
     turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
     linear = scale * turn * [rng.choice([-1, 1]), 1]
     if len(boxes) and rng.random() < 0.7:
@@ -51,8 +70,13 @@ def cropped(extent: np.ndarray, rule: Resize, rng: np.random.Generator, boxes: n
     return np.column_stack([linear, np.round(side / 2 - linear @ source)]), side
 
 
-def shade(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Random gamma, gain and offset."""
-    gamma, gain = np.exp(rng.uniform(-0.35, 0.35, 2))
-    curve = 255 * gain * np.linspace(0, 1, 256) ** gamma + rng.uniform(-15, 15)
-    return cv2.LUT(image, curve.clip(0, 255).round().astype(np.uint8))
+def warp(image: np.ndarray, matrix: np.ndarray, size: np.ndarray, border: int = cv2.BORDER_REPLICATE) -> np.ndarray:
+    """The view's pixels."""
+    # OpenCV puts a pixel's centre at its index; boxes put it half a pixel further on.
+    shifted = np.column_stack([matrix[:, :2], matrix @ [0.5, 0.5, 1] - 0.5])
+    return cv2.warpAffine(image, shifted, tuple(size), borderMode=border)
+
+
+def outside(extent: np.ndarray, matrix: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Which of the view's pixels (h, w) lie beyond the image."""
+    return warp(np.ones(extent[::-1], np.uint8), matrix, size, cv2.BORDER_CONSTANT) == 0

@@ -1,7 +1,10 @@
 """Backbones. Each takes normalised NCHW pixels and returns its maps, finest first."""
 
+from typing import Any
+
 import timm
 import torch
+from timm.models.resnet import BasicBlock
 from torch import nn
 
 from ...errors import DiffdetError, first_line
@@ -47,6 +50,25 @@ def build_backbone(name: str, strides: tuple[int, ...], pretrained: bool) -> tup
         raise DiffdetError(
             f"cannot load the backbone {name} ({first_line(error)}); choose another, or start from --init"
         ) from error
+
+
+def narrow(body: nn.Module, widths: list[int], narrower: tuple[int, ...]) -> None:
+    """Replace the layers of a ResNet of basic blocks, whose levels have `widths`, by narrower, untrained ones."""
+    plain = isinstance(getattr(body, "conv1", None), nn.Conv2d) and isinstance(
+        getattr(body, "layer1", None), nn.Sequential
+    )
+    if not plain or any(type(block) is not BasicBlock or block.se for block in body.get_submodule("layer1").children()):
+        raise DiffdetError("only a ResNet-18 or ResNet-34 can be pruned; leave out --prune")
+    if len(narrower) != len(widths):
+        raise DiffdetError(f"the backbone's levels have the widths {widths}; give --prune one number for each")
+    channels = {3: 3, **dict(zip(widths, narrower, strict=True))}
+    for name, layer in list(body.named_modules()):
+        if isinstance(layer, nn.Conv2d):
+            inputs, outputs = channels[layer.in_channels], channels[layer.out_channels]
+            geometry: Any = layer.kernel_size, layer.stride, layer.padding
+            body.set_submodule(name, nn.Conv2d(inputs, outputs, *geometry, bias=False))  # type: ignore[misc]
+        elif isinstance(layer, nn.BatchNorm2d):
+            body.set_submodule(name, nn.BatchNorm2d(channels[layer.num_features]))
 
 
 def first_layers(body: nn.Module) -> list[nn.Module]:

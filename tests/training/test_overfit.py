@@ -47,13 +47,21 @@ def test_diffusiondet(samples, tmp_path, preset):
     assert ap50(detector, upright(samples) if preset == "coco" else samples) >= 90
 
 
-@pytest.mark.parametrize("backbone", ["reresnet50", "resnet50.a1_in1k"])
-def test_rediffdet_and_how_its_detections_follow_a_quarter_turn(samples, tmp_path, backbone):
-    detector = overfit(samples, tmp_path, "small", backbone, 400)
-    assert ap50(detector, samples) >= 90
+def quarter_turn_iou(detector, samples):
+    """The mean IoU between turned detections and the detections in the turned image."""
     overlaps = []
     for image in (read_image(sample.image) for sample in samples):
         quarter = np.array([[0, -1, len(image)], [1, 0, 0]])
         expected = transform(detector(image).boxes, quarter)
         overlaps += iou(expected, detector(np.rot90(image, -1)).boxes).max(1, initial=0).tolist()
-    print(f"\n{backbone}: {len(overlaps)} detections, mean IoU {np.mean(overlaps):.2f} with those after a quarter turn")
+    return np.mean(overlaps)
+
+
+def test_rediffdet_follows_a_quarter_turn_better_on_an_equivariant_backbone(samples, tmp_path):
+    followed = {}
+    for backbone in ("reresnet50", "resnet50.a1_in1k"):
+        detector = overfit(samples, tmp_path / backbone, "small", backbone, 400)
+        assert ap50(detector, samples) >= 90
+        followed[backbone] = quarter_turn_iou(detector, samples)
+    print(f"\nmean IoU after a quarter turn: {followed}")
+    assert followed["reresnet50"] > max(0.65, followed["resnet50.a1_in1k"])

@@ -125,11 +125,12 @@ def test_boxes_follow_the_pixels(samples, view):
 
 def test_a_run_resumes_with_its_own_recipe_after_its_preset_has_changed(cli, tmp_path, monkeypatch):
     command = "train", write_dataset(tmp_path / "data", 2, 128), "--out", tmp_path / "run", "--device", "cpu"
-    monkeypatch.setattr("diffdet.training.loop.initial_model", lambda spec, _: build_model(spec))
+    monkeypatch.setattr("diffdet.training.loop.initial_model", lambda spec, *_: build_model(spec))
     monkeypatch.setitem(PRESETS, "small", (TINY, replace(QUICK, iterations=2)))
     assert cli(*command)[0] == 0
     saved = Checkpoint.read(path := tmp_path / "run" / loop.CHECKPOINT_FILE)
-    del saved.progress["stitched"]  # as before there was such a setting
+    for name in ("rollout_steps", "repeat_crowded", "zoom", "holdout", "labels", "thermal"):
+        del saved.progress[name]  # as the first release wrote it
     saved.progress["iteration"] = 1
     path.write_bytes(saved.to_bytes())
     monkeypatch.setitem(PRESETS, "small", (replace(TINY, stages=1), replace(QUICK, muon=False, stitched=0.5)))
@@ -175,6 +176,9 @@ def test_an_interrupted_run_resumes_to_the_same_weights(samples, tmp_path, monke
         run(samples, tmp_path / "parts")
     with pytest.raises(DiffdetError, match="other batch"):
         run(samples, tmp_path / "parts", replace(QUICK, batch=3), resume=True)
+    moved = [replace(samples[0], boxes=samples[0].boxes + np.eye(5)[0]), *samples[1:]]
+    with pytest.raises(DiffdetError, match="other labels"):
+        run(moved, tmp_path / "parts", resume=True)
     torch.testing.assert_close(
         run(samples, tmp_path / "parts", resume=True).model.state_dict(), whole.model.state_dict()
     )
@@ -182,7 +186,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights(samples, tmp_path, monke
 
 def test_fine_tuning_keeps_the_classes_that_it_shares():
     old = tiny_model()
-    new = initial_model(replace(TINY, classes=("car", "bus", "ship")), old)
+    old.spec = replace(old.spec, classes=("Cargo ship", *old.spec.classes[1:]))
+    new = initial_model(replace(TINY, classes=("car", "bus", "cargo_ship")), old, batches=None)
     for layer in ("encoder.classify", "stages.1.classify.2"):
         assert torch.equal(new.get_submodule(layer).weight[2], old.get_submodule(layer).weight[0])
 
@@ -206,10 +211,12 @@ def test_surplus_boxes_on_an_object_are_not_called_background():
 
 
 @pytest.mark.parametrize("shape", [(32, 200), (90, 20)])
-def test_muons_update_keeps_the_directions_and_evens_the_sizes(shape):
+@pytest.mark.parametrize(("bf16", "error"), [(False, 0.01), (True, 0.03)])
+def test_muons_update_keeps_the_directions_and_evens_the_sizes(shape, bf16, error, monkeypatch):
+    monkeypatch.setattr("diffdet.training.optimizer.has_bf16", lambda _: bf16)
     left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.manual_seed(0)), full_matrices=False)
     sizes = left.T @ orthogonalise(left * torch.logspace(0, -2, min(shape)) @ right) @ right.T
-    assert sizes.diag().min() > 0.6 and sizes.max() < 1.25 and (sizes - sizes.diag().diag()).abs().max() < 0.01
+    assert sizes.diag().min() > 0.6 and sizes.max() < 1.25 and (sizes - sizes.diag().diag()).abs().max() < error
 
 
 def test_a_scene_is_cut_into_tiles_with_their_objects(tmp_path):
