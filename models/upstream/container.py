@@ -1,14 +1,34 @@
 """Opens a PyTorch pickle without running what it names."""
 
+import io
 import pickle
+import pickletools
+import struct
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+from torch import Tensor, UntypedStorage
+from torch.serialization import MAGIC_NUMBER, get_unsafe_globals_in_checkpoint, safe_globals
 
 from ...errors import DiffdetError, first_line
+
+# Before its ZIP file, PyTorch wrote five pickles and then the tensors' bytes. mmdetection still publishes that.
+_OLDER_START = pickle.dumps(MAGIC_NUMBER, protocol=2)
+_PICKLES_BEFORE_CONTENT = 3  # the magic number, a version, and the writer's byte order and sizes
+_DAMAGE = (
+    pickle.UnpicklingError,
+    struct.error,
+    AssertionError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 class _Inert:
@@ -24,15 +44,60 @@ class _Inert:
         pass
 
 
-def load(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A checkpoint's weights, without any "module." prefix, and the whole of what surrounds them.
+def _is_older(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_OLDER_START)) == _OLDER_START
 
-    The file is mapped, so an optimiser's state is never read.
-    """
+
+def is_pytorch(path: Path) -> bool:
+    """Whether `torch.save` wrote this file, in either of its containers."""
+    return path.is_file() and (_is_older(path) or zipfile.is_zipfile(path))
+
+
+def _content_as_zip(path: Path) -> io.BytesIO:
+    """The older container's main pickle in the newer one, the only kind whose globals PyTorch will list."""
+    with path.open("rb") as file:
+        for _ in range(_PICKLES_BEFORE_CONTENT + 1):
+            start = file.tell()
+            for _ in pickletools.genops(file):  # which reads to the pickle's end, and runs nothing
+                pass
+        length = file.tell() - start
+        file.seek(start)
+        content = file.read(length)
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("archive/data.pkl", content)
+        archive.writestr("archive/version", "3")
+    packed.seek(0)
+    return packed
+
+
+def _load_older(path: Path) -> Any:
+    room = path.stat().st_size
+
+    def place(storage: UntypedStorage, _: str) -> UntypedStorage:
+        """PyTorch allocates what the pickle asks for, and does not check that the file then fills it."""
+        nonlocal room
+        room -= storage.nbytes()
+        if room < 0:
+            raise ValueError("its tensors are larger than the file")
+        return storage.fill_(0)
+
+    with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(_content_as_zip(path))]):
+        return torch.load(path, map_location=place, weights_only=True, mmap=False)
+
+
+def _load_zip(path: Path) -> Any:
+    """The file is mapped, so an optimiser's state is never read."""
+    with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(path)]):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def load(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A checkpoint's weights, without any "module." prefix, and the whole of what surrounds them."""
     try:
-        with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(path)]):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, KeyError, IndexError) as error:
+        content = _load_older(path) if _is_older(path) else _load_zip(path)
+    except _DAMAGE as error:
         cause = first_line(
             error.__context__ if isinstance(error, pickle.UnpicklingError) and error.__context__ else error
         )

@@ -13,7 +13,11 @@ _HARMLESS = (
     r"|frozen_stages|norm_eval|requires_grad|with_cp|zero_init_residual|pretrained|drop_rate|drop_path_rate|use_box_type"
     r"|boxtype2tensor|non_blocking|batch_augments|pad_mask|in_channels|radius|window)(\.|$)"
 )
-_NEUTRAL_STEPS = {"LoadImageFromFile", "LoadAnnotations", "ConvertBoxType", "PackDetInputs"}
+# Steps of mmdetection, mmrotate and their kin that load, filter or convert labels, and leave the pixels alone.
+_LABEL_STEPS = re.compile(
+    r"Load\w*Annotations|FilterAnnotations|Convert\w*BoxType|ConvertWeakSupervision|RBox2Point\w*"
+    r"|RegularizeRotatedBox|Polygon2Mask|SegRescale|GTBoxSubOne_GLIP|PackDetInputs"
+)
 _BACKBONES: dict[str, dict[str, object]] = {
     "resnet50": {"type": "ResNet", "depth": 50},
     "resnet101": {"type": "ResNet", "depth": 101},
@@ -29,12 +33,12 @@ def _resize(settings: Settings) -> Resize:
     steps: dict[str, str] = {}
     for path in next(filter(None, found), []):
         kind = settings.take(path, "")
-        if kind not in _NEUTRAL_STEPS:
+        if kind == "LoadImageFromFile":
+            settings.expect(path.removesuffix("type"), {"color_type": "color", "to_float32": False})
+        elif not _LABEL_STEPS.fullmatch(kind):
             if kind != ("Pad" if steps else "Resize") or kind in steps:
                 raise settings.refuse(path, "one Resize, and at most a Pad after it")
             steps[kind] = path.removesuffix("type")
-        elif kind == "LoadImageFromFile":
-            settings.expect(path.removesuffix("type"), {"color_type": "color", "to_float32": False})
     resize = steps.get("Resize", "test_pipeline.Resize.")
     if not settings.take(resize + "keep_ratio", False) or resize + "scale" not in settings.values:
         raise settings.refuse(resize + "keep_ratio", "a Resize with keep_ratio=True and a scale")

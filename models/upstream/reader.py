@@ -9,7 +9,7 @@ from ..base import Model
 from ..families import build_model
 from ..spec import DIFFUSIONDET
 from . import container, detectron2, mmengine, tensors
-from .settings import Settings, from_python, from_yaml, read_text
+from .settings import Settings, from_python, from_yaml, read_config
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def read_upstream(path: Path, config: Path | None = None) -> Model:
             settings = from_yaml(config) if config else None
             names: object = detectron2.class_names(len(spec.classes), settings)
         else:
-            text = read_text(config) if config else _field(content, "meta", "cfg")
+            text = read_config(config) if config else _field(content, "meta", "cfg")
             if isinstance(text, str) and (text or config):
                 settings = from_python(text, str(config or "its configuration"))
             names = _field(content, "meta", "dataset_meta", "classes") or _field(content, "meta", "CLASSES")

@@ -7,11 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from ...data.files import read_text
+from ...data.yaml_files import MAX_BYTES, read_yaml
 from ...errors import DiffdetError, first_line
 
-MAX_BYTES = 4 << 20
 _MAX_SETTINGS, _MAX_BASES = 100_000, 16
 
 
@@ -75,7 +74,7 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple):
         yield path, tuple("[...]" if isinstance(item, list) else item for item in value)
     elif path.endswith(".type") and isinstance(value, str):
-        yield path, re.sub(r"^mm\w+\.", "", value)  # a registry's scope, as in "mmdet.FPN"
+        yield path, re.sub(r"^(mm\w+|ai4rs)\.", "", value)  # a registry's scope, as in "mmdet.FPN"
     else:
         yield path, value
 
@@ -88,15 +87,14 @@ def _flatten(tree: dict[str, Any], source: str) -> dict[str, Any]:
     return flat
 
 
-def read_text(path: Path) -> str:
+def _existing(path: Path) -> Path:
     if not path.is_file():
         raise DiffdetError(f"the configuration {path} does not exist; check the path")
-    if path.stat().st_size > MAX_BYTES:
-        raise DiffdetError(f"{path} is over {MAX_BYTES >> 20} MB; check that it is a configuration")
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise DiffdetError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return path
+
+
+def read_config(path: Path) -> str:
+    return read_text(_existing(path), MAX_BYTES)
 
 
 def _literal(node: ast.expr) -> Any:
@@ -134,13 +132,10 @@ def from_yaml(path: Path) -> Settings:
     values: dict[str, Any] = {}
     source = str(path)
     for _ in range(_MAX_BASES):
-        try:
-            tree = yaml.safe_load(read_text(path))
-            if not isinstance(tree, dict):
-                raise yaml.YAMLError("it holds no settings")
-            values = {**_flatten(tree, str(path)), **values}
-        except (yaml.YAMLError, RecursionError) as error:
-            raise DiffdetError(f"cannot parse {path} ({' '.join(str(error).split())}); correct it") from None
+        tree = read_yaml(_existing(path))
+        if not isinstance(tree, dict):
+            raise DiffdetError(f"cannot parse {path} (it holds no settings); correct it")
+        values = {**_flatten(tree, str(path)), **values}
         if (base := values.pop("_BASE_", None)) is None:
             break
         path = path.parent / str(base)

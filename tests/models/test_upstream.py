@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from diffdet import DiffdetError
@@ -12,7 +13,7 @@ from diffdet.geometry.resize import Resize
 from diffdet.models.checkpoint import read_model
 from diffdet.models.families import build_model
 from diffdet.models.spec import BASELINE, DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O, PUBLISHED, StageSpec
-from diffdet.models.upstream import detectron2, mmengine, tensors
+from diffdet.models.upstream import container, detectron2, mmengine, tensors
 from diffdet.models.upstream.settings import from_python, from_yaml
 from support import assert_refused
 
@@ -33,8 +34,8 @@ def weights():
 
 @pytest.fixture
 def read(tmp_path):
-    def run(content):
-        torch.save(content, tmp_path / "their.pth")
+    def run(content, zipped=True):
+        torch.save(content, tmp_path / "their.pth", _use_new_zipfile_serialization=zipped)
         return read_model(tmp_path / "their.pth")
 
     return run
@@ -81,9 +82,25 @@ def test_other_architectures_are_refused(read, weights):
         read([1, 2])
 
 
-def test_a_truncated_file(cli, weights, tmp_path):
-    torch.save(weights, path := tmp_path / "their.pth")
-    os.truncate(path, 10_000)
+def test_the_older_container_that_mmdetection_publishes(read, weights):
+    meta = {"dataset_meta": {"classes": ("a", "b", "c"), "palette": np.zeros((3, 3))}, "seen": {1}}
+    model = read({"meta": meta, "state_dict": weights}, zipped=False)
+    assert model.spec.classes == ("a", "b", "c")
+    for key, tensor in model.state_dict().items():
+        assert torch.equal(tensor, weights[tensors.upstream_name(model.spec, key)]), key
+
+
+def test_the_older_container_allocates_no_more_than_its_size(tmp_path):
+    torch.save({"a": torch.ones(100_000)}, path := tmp_path / "their.pth", _use_new_zipfile_serialization=False)
+    os.truncate(path, 1000)
+    with pytest.raises(DiffdetError, match="larger than the file"):
+        container.load(path)
+
+
+@pytest.mark.parametrize(("zipped", "length"), [(True, 10_000), (False, 20), (False, 10_000), (False, -4)])
+def test_a_truncated_file(cli, weights, tmp_path, zipped, length):
+    torch.save(weights, path := tmp_path / "their.pth", _use_new_zipfile_serialization=zipped)
+    os.truncate(path, length % path.stat().st_size)
     assert_refused(cli("export", path, "--out", tmp_path / "out"), path, "damaged")
 
 
@@ -94,7 +111,8 @@ def test_nothing_in_a_checkpoint_or_its_configuration_runs(read, weights, tmp_pa
         def __reduce__(self):
             return open, (str(mark), "w")
 
-    assert read({"state_dict": weights, "extra": Writes()}).spec.family == DIFFUSIONDET_MMDET
+    for zipped in (True, False):
+        assert read({"state_dict": weights, "extra": Writes()}, zipped).spec.family == DIFFUSIONDET_MMDET
     with pytest.raises(DiffdetError, match=r"model\.type is .*the expression open"):
         text = f"open({str(mark)!r}, 'w')\nmodel = dict(type=open({str(mark)!r}, 'w'), "
         read(
@@ -148,6 +166,30 @@ def test_settings_that_are_honoured(shared):
         (256, 512),
         (512, 512),
     )
+
+
+@pytest.mark.parametrize("step", ["ConvertMask2BoxType", "mmrotate.ConvertMask2BoxType", "mmdet.FilterAnnotations"])
+def test_steps_that_change_only_labels(shared, step):
+    last = "type='mmdet.Resize')"
+    edited = apply_edited(shared, BASELINE, last, f"{last}, dict(type='{step}', box_type='rbox')")
+    assert edited == apply_edited(shared, BASELINE, last, last)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("MADE: 2024-13-45", "month"),
+        ("MADE: !!timestamp soon", "cannot parse"),
+        ("A: &a [*a]", "within itself"),
+        ("A0: &a0 {X: 1}\n" + "".join(f"A{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(50)), "aliases"),
+    ],
+    ids=["date", "tag", "circle", "aliases"],
+)
+def test_bad_yaml_is_refused_in_one_line(tmp_path, text, cause):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(DiffdetError, match=cause) as refusal:
+        from_yaml(tmp_path / "a.yaml")
+    assert "\n" not in str(refusal.value) and "a.yaml" in str(refusal.value)
 
 
 BASE = """
