@@ -1,4 +1,8 @@
-"""Labelled datasets, in the formats of DOTA, DIOR-R, HRSC2016, roLabelImg, YOLO and COCO."""
+"""Labelled datasets.
+
+`dataset` asks each reader whether a path is its own. A format's reader only reports what its file states, as
+`Annotation`s; `annotation` holds those statements against each other and the image, and makes the `Sample`.
+"""
 
 from .dataset import read_dataset
 from .sample import Sample, choose_classes, class_key

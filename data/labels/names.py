@@ -1,5 +1,7 @@
 """Files that list class names."""
 
+import re
+from collections import Counter
 from pathlib import Path
 
 from ...errors import DiffdetError
@@ -7,12 +9,28 @@ from ..files import read_text
 from .coco import Coco
 
 
+def _listed_names(path: Path) -> list[str]:
+    lines = [line.partition(" # ")[0].strip() for line in read_text(path).splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
+    numbered = [re.fullmatch(rf"{number}[\s:,;]+(.+)", line) for number, line in enumerate(lines)]
+    if all(numbered):
+        return [match[1] for match in numbered if match]
+    return lines
+
+
+def _category_names(path: Path) -> list[str]:
+    """Roboflow adds a root category, which may repeat a class's name. A model has an output for it all the same."""
+    coco = Coco(path)
+    counts = Counter(coco.classes.values())
+    return [f"{name}-root" if key in coco.roots and counts[name] > 1 else name for key, name in coco.classes.items()]
+
+
 def read_class_names(path: Path) -> tuple[str, ...]:
     """One name a line, or the categories of a COCO or LVIS `.json` file in the order of their ids."""
-    if path.suffix.lower() == ".json":
-        names = list(Coco(path).classes.values())
-    else:
-        names = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-    if not names or len(set(names)) < len(names):
-        raise DiffdetError(f"{path} {'repeats a name' if names else 'is empty'}; list each class once")
+    names = _category_names(path) if path.suffix.lower() == ".json" else _listed_names(path)
+    if not names:
+        raise DiffdetError(f"{path} is empty; list each class once")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise DiffdetError(f"{path} repeats the name {name!r}; list each class once")
     return tuple(names)

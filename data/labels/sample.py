@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,29 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import DiffdetError
-from ...geometry import le90
-
-_MAX_COORDINATE = 1e7
-_DIFFICULTY = {"": False, "0": False, "1": True, "2": True, "false": False, "true": True}
+from ...geometry.boxes import from_hulls, hulls, le90
 
 
 @lru_cache(maxsize=1 << 16)
 def class_key(name: str) -> str:
     """What all spellings of a class share: "Small vehicle" and "small_vehicle" are both "small-vehicle"."""
     return re.sub(r"[\s_-]+", "-", unicodedata.normalize("NFKC", name).strip().lower())
-
-
-def numbers(fields: Sequence[object]) -> list[float]:
-    values = [float(field) for field in fields]  # type: ignore[arg-type]
-    if not all(abs(value) < _MAX_COORDINATE for value in values):
-        raise ValueError("a coordinate is not finite, or is far beyond any image")
-    return values
-
-
-def difficulty(flag: str) -> bool:
-    if (key := flag.strip().lower().removesuffix(".0")) not in _DIFFICULTY:
-        raise ValueError(f"difficult is {flag!r}, not 0, 1 or 2")
-    return _DIFFICULTY[key]
 
 
 class Labelled(NamedTuple):
@@ -58,6 +42,8 @@ class Sample:
     """
     exhaustive_classes: frozenset[str] | None = None
     """In LVIS, the `class_key` of each class that has no unlabelled object here. None stands for all classes."""
+    hulls: np.ndarray | None = None
+    """(n, 4): each object's left, top, right and bottom. A mask's are tighter than those of its oriented box."""
 
     def __post_init__(self) -> None:
         if not len(self.upright):
@@ -70,6 +56,10 @@ class Sample:
         difficult = np.array([own.difficult for own in objects], bool)
         upright = np.array([own.upright for own in objects], bool)
         return cls(image, boxes, names, difficult, None if None in areas else np.array(areas), upright)
+
+    def as_upright(self) -> "Sample":
+        """The objects as an upright model should find them."""
+        return replace(self, boxes=from_hulls(hulls(self.boxes) if self.hulls is None else self.hulls))
 
     def exhaustive(self, classes: Sequence[str]) -> np.ndarray:
         """For each of `classes`, whether all its objects are labelled, so that any other detection is a false alarm."""

@@ -1,103 +1,122 @@
-"""YOLO datasets: a YAML file or classes.txt for the names, and `labels/` in the place of `images/`."""
+"""YOLO's label files: a class number, then an upright box, four corners or a polygon, in shares of the image."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
+import numpy as np
 
 from ...errors import DiffdetError
-from ..files import read_text
-from ..images import open_image
-from ..sources import IMAGES, absolute, listing
+from ..sources import absolute, listing
+from ..yaml_files import read_yaml
+from . import dota
+from .annotation import Annotation
+from .fields import naming, numbers
 from .names import read_class_names
-from .sample import Sample
-from .text import read_yolo
+from .text import CLASS_COLUMN, Row, rows
 
 YAML = (".yaml", ".yml")
 
+_NAME_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
+_SHARES = (-0.5, 1.5)  # a corner may lie a little outside the image
+_CENTRE_COLUMNS = r" (c?x|x_?c\w*|cent\w+x) (c?y|y_?c\w*|cent\w+y) w(idth)? h(eight)?"
+_HEADER = re.compile(rf"{CLASS_COLUMN}({_CENTRE_COLUMNS}|( x\d+ y\d+)+)")
+_REMEDY = "write it as 'class cx cy w h' or 'class x1 y1 x2 y2 x3 y3 ...', or start it with # if it is a comment"
 
-def _settings(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.load(read_text(path, 4 << 20), yaml.BaseLoader)  # all text, so a class "no" stays "no"
-    except (yaml.YAMLError, RecursionError) as error:
-        raise DiffdetError(f"{path} is not valid YAML ({' '.join(str(error).split())}); repair it") from None
-    return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
+
+@dataclass(frozen=True)
+class Legend:
+    """What a dataset says of its label files' columns."""
+
+    names: dict[int, str]
+    keypoint_columns: int = 0  # after the box, in a pose dataset
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The entries of a YAML file that have a value."""
+    content = read_yaml(path, as_text=True)
+    if not isinstance(content, dict):
+        return {}
+    return {key.lower(): value for key, value in content.items() if value not in ("", "~", "null", [])}
 
 
 def descriptions(folder: Path) -> list[Path]:
     """The YAML files in a folder that name classes."""
-    return [path for path in listing(folder, YAML) if "names" in _settings(path)]
+    return [path for path in listing(folder, YAML) if "names" in read_settings(path)]
 
 
-def _names(path: Path) -> dict[int, str]:
+def read_legend(path: Path) -> Legend:
     if path.suffix.lower() not in YAML:
-        return dict(enumerate(read_class_names(path)))
-    names = _settings(path).get("names")
-    names = dict(enumerate(names)) if isinstance(names, list) else names
-    pairs = list(names.items()) if isinstance(names, dict) else []
+        return Legend(dict(enumerate(read_class_names(path))))
+    settings = read_settings(path)
+    listed = settings.get("names")
+    if isinstance(listed, list):
+        listed = dict(enumerate(listed))
+    pairs = list(listed.items()) if isinstance(listed, dict) else []
     if not pairs or not all(str(label).isdecimal() and isinstance(name, str) and name.strip() for label, name in pairs):
         raise DiffdetError(f"{path} does not give each class a number and a name; write 'names: [a, b]'")
-    return {int(label): name.strip() for label, name in pairs}
+    with naming(str(path), "correct it"):
+        names = {int(label): name.strip() for label, name in pairs}
+        if int(settings.get("nc", len(names))) != len(names):
+            raise ValueError(f"nc is {settings['nc']}, but it names {len(names)} classes")
+        keypoints, columns = map(int, settings.get("kpt_shape", (0, 0)))
+    return Legend(names, keypoints * columns)
 
 
-def names_near(labels: Path) -> dict[int, str] | None:
-    """The class names for a folder of text labels, from it or the two folders above; None if it is not YOLO's."""
+def _legend_near(labels: Path) -> Legend | None:
+    """From a folder of label files or the two folders above it."""
     for folder in (absolute(labels), *absolute(labels).parents[:2]):
-        found = descriptions(folder) or [p for p in listing(folder, [".txt"]) if p.name.lower() == "classes.txt"]
-        if found:
-            names = [_names(path) for path in found]
-            if any(other != names[0] for other in names):
-                raise DiffdetError(
-                    f"the YAML files in {folder} name different classes; give one of them as the dataset"
-                )
-            return names[0]
+        lists = [path for path in listing(folder, [".txt", ".names", ".labels"]) if path.name.lower() in _NAME_LISTS]
+        found = descriptions(folder) or lists
+        legends = [read_legend(path) for path in found]
+        if any(other != legends[0] for other in legends):
+            raise DiffdetError(
+                f"{' and '.join(map(str, found))} name different classes; give one YAML file as the dataset"
+            )
+        if legends:
+            return legends[0]
     return None
 
 
-def labels_folder(images: Path) -> Path:
-    """YOLO's rule: the last `images` in the path becomes `labels`."""
-    for part in (images, *images.parents):
-        if part.name.lower() == "images":
-            twin = next((p for p in part.parent.iterdir() if p.name.lower() == "labels"), part.with_name("labels"))
-            return twin / images.relative_to(part)
-    return images
+def _annotation(row: Row, legend: Legend, shape: Sequence[int]) -> Annotation:
+    label, *shares = numbers(row.fields)
+    if legend.keypoint_columns and len(shares) == 4 + legend.keypoint_columns:
+        shares = shares[:4]
+    if len(shares) < 4 or len(shares) % 2:
+        raise ValueError(f"it has {len(row.fields)} fields")
+    if label not in legend.names:
+        raise ValueError(f"the dataset names no class {row.fields[0]}")
+    if min(shares) < _SHARES[0] or max(shares) > _SHARES[1]:
+        raise ValueError("the coordinates are not shares of the image, from 0 to 1")
+    name, pixels = legend.names[int(label)], np.reshape(shares, (-1, 2)) * shape[1::-1]
+    if len(pixels) > 2:
+        return Annotation(row.place, name, outline=pixels)
+    (x, y), (w, h) = pixels.tolist()
+    return Annotation(row.place, name, hull=[x - w / 2, y - h / 2, x + w / 2, y + h / 2])
 
 
-def read_samples(pairs: Sequence[tuple[Path, Path | None]], names: Mapping[int, str]) -> list[Sample]:
-    """An image without a label file shows no objects."""
-    if not any(labels for _, labels in pairs):
-        raise DiffdetError(f"no image in {pairs[0][0].parent} has a label file; put them in labels/ beside images/")
-    shapes = (open_image(image).shape for image, _ in pairs)
-    return [
-        Sample.of(image, read_yolo(labels, names, shape) if labels else [])
-        for (image, labels), shape in zip(pairs, shapes, strict=True)
-    ]
+class Yolo:
+    """The reader of one folder's label files. Without a `legend`, it looks for one near them."""
 
+    def __init__(self, folder: Path, legend: Legend | None = None) -> None:
+        self._folder, self._given = folder, legend
 
-def _locate(path: Path, root: str, entry: str) -> Path:
-    """`path:` often names a place on its author's machine, and Roboflow starts each entry with a needless "../"."""
-    entry = entry.replace("\\", "/")
-    places = path.parent / root / entry, path.parent / entry, path.parent / entry.removeprefix("../")
-    if found := next((place for place in places if place.exists()), None):
-        return found
-    raise DiffdetError(f"{path} names {entry}, which does not exist in {path.parent}; correct it")
+    @cached_property
+    def _legend(self) -> Legend | None:
+        return self._given or _legend_near(self._folder)
 
+    def owns(self, path: Path) -> bool:
+        if path.suffix.lower() != ".txt" or any(part.lower().startswith(dota.FOLDERS) for part in path.parts[-3:-1]):
+            return False
+        return not dota.starts_with_object(path) and self._legend is not None
 
-def read_description(path: Path, splits: Sequence[str]) -> list[Sample]:
-    """The first of `splits` that a YAML file has."""
-    settings, names = _settings(path), _names(path)
-    if not (entries := next((settings[split] for split in splits if settings.get(split)), None)):
-        raise DiffdetError(f"{path} has no split {splits[0]!r}; choose another --split")
-    images: list[Path] = []
-    for entry in entries if isinstance(entries, list) else [entries]:
-        place = _locate(path, str(settings.get("path", "")), str(entry))
-        if place.is_dir():
-            images += [image for folder in sorted([place, *place.glob("**/")]) for image in listing(folder, IMAGES)]
-        else:
-            images += [_locate(place, "", line.strip()) for line in read_text(place).splitlines() if line.strip()]
-    if not (images := list(dict.fromkeys(map(absolute, images)))):
-        raise DiffdetError(f"the split {splits[0]!r} of {path} holds no images; correct it")
-    folders = {folder: labels_folder(folder) for folder in {image.parent for image in images}}
-    texts = {(own, p.stem): p for own, twin in folders.items() if twin.is_dir() for p in listing(twin, [".txt"])}
-    return read_samples([(image, texts.get((image.parent, image.stem))) for image in images], names)
+    def read(self, path: Path, shape: Sequence[int]) -> list[Annotation]:
+        assert self._legend is not None
+        annotations = []
+        for row in rows(path, _HEADER):
+            with naming(row.place, _REMEDY):
+                annotations.append(_annotation(row, self._legend, shape))
+        return annotations

@@ -25,9 +25,11 @@ def read(tmp_path):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         "imagesource:GoogleEarth\ngsd:0.146\n" + CLEAN,
-        "Harbour survey, 2 objects\nx1,y1,x2,y2,x3,y3,x4,y4,class,difficult\n" + CLEAN.replace(" ", ","),
+        "# Harbour survey, 2 objects\nx1,y1,x2,y2,x3,y3,x4,y4,class,difficult\n" + CLEAN.replace(" ", ","),
         CLEAN.replace(" ", "\t").replace("\n", "\n\n \n"),
         CLEAN.replace(" ", "; ").upper() + ";;;;\n",
+        CLEAN.replace(" ", ";").replace(".", ","),
+        CLEAN.replace("10 10 50 10 50 30 10 30", "10,10 50,10 50,30 10,30"),
         CLEAN.replace("ship 0", '"Ship"').rstrip(),
     ],
 )
@@ -43,8 +45,16 @@ def test_files_as_people_save_them(read, text):
         "1 2 3 4 ship",
         "1 2 3 4 5 6 7 x ship",
         "1 2 3 4 5 6 7 nan ship",
-        "1 2 3 4 5 6 7 8 storage tank",
-        "1,5;2;3;4;5;6;7;8;ship;0",
+        "1 2 3 4 5 6 7 8 ship 0.9",
+        "1 2 3 4 5 6 7 8 ship 0 1",
+        "1 2 3 4 5 6 7 8 9 ship 0",
+        "1,2,3,4,5,6,7,8,ship,red,0",
+        "1,5,2,3,4,5,6,7,8,ship,0",
+        "1 2 3 4 5 6 7 8 ship 0 1 2 3 4 5 6 7 8 ship 0",
+        "(563,478),(630,573),1",
+        "nan nan nan nan nan nan nan nan nan nan",
+        "x1 x2 x3 x4 y1 y2 y3 y4 class",
+        "ship",
         "0 0.1 0.1 0.2 0.1 0.2 0.2 0.1 0.2",
     ],
 )
@@ -52,6 +62,19 @@ def test_files_as_people_save_them(read, text):
 def test_a_bad_line_is_named(read, before, line):
     with pytest.raises(DiffdetError, match=rf"0\.txt, line {len(before.splitlines()) + 1}"):
         read(before + line)
+
+
+@pytest.mark.parametrize(
+    ("ending", "name", "difficult"),
+    [
+        ("small vehicle 1", "small vehicle", True),
+        ("storage tank", "storage tank", False),
+        ("Boeing 737 0", "boeing 737", False),
+    ],
+)
+def test_a_class_of_several_words(read, ending, name, difficult):
+    sample = read(f"10 10 50 10 50 30 10 30 {ending}")
+    assert (sample.names, sample.difficult.tolist()) == ((name,), [difficult])
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
