@@ -74,7 +74,7 @@ def _fit(outlines: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 def _refuse(annotations: Sequence[Annotation], faulty: np.ndarray, fault: str) -> None:
     if faulty.any():
-        raise DiffdetError(f"{annotations[faulty.argmax()].place}: {fault}; repair it")
+        raise DiffdetError(f"{annotations[int(faulty.argmax())].place}: {fault}; repair it")
 
 
 def edges_differ(first: np.ndarray, second: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -115,7 +115,7 @@ def make_sample(image: Path, shape: Sequence[int], annotations: Sequence[Annotat
     _refuse(annotations, differ, "its upright box contradicts its outline or its rotated box")
     edges[has_hull] = stated_hulls[has_hull]
 
-    outside = (edges[:, 2:] < 0).any(1) | (edges[:, :2] > shape[1::-1]).any(1)
+    outside = np.any((edges[:, 2:] < 0) | (edges[:, :2] > shape[1::-1]), axis=1)
     _refuse(annotations, outside, f"it lies wholly outside {image.name}, which is {shape[1]} x {shape[0]}")
     if 0 < edges.max() < 1.5 < min(shape[:2]):
         raise DiffdetError(f"{annotations[0].place}: the coordinates are shares of the image; write them in pixels")

@@ -20,7 +20,7 @@ from .sample import Sample, class_key
 from .yolo import Yolo
 
 _COMPANIONS = ("classes", "labelmap", "labels.", "notes", "readme", "license", "licence", *SPLIT_NAMES)
-_OBJECT_LINE = re.compile(rb"^[^\w\n]*(\d[\d.]*[^\w.\r\n]+){4}\d", re.MULTILINE)  # five numbers
+_OBJECT_LINE = re.compile(rb"^[^\w\n]*(\d[\d.]*([eE][-+]?\d+)?[^\w.\r\n]+){4}\d", re.MULTILINE)  # five numbers
 
 
 class LabelReader(Protocol):

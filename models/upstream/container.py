@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.serialization import MAGIC_NUMBER, get_unsafe_globals_in_checkpoint, safe_globals
 
 from ...errors import DiffdetError, first_line
@@ -75,7 +75,7 @@ def _content_as_zip(path: Path) -> io.BytesIO:
 def _load_older(path: Path) -> Any:
     room = path.stat().st_size
 
-    def place(storage: UntypedStorage, _: str) -> UntypedStorage:
+    def place(storage: Any, _: str) -> Any:
         """PyTorch allocates what the pickle asks for, and does not check that the file then fills it."""
         nonlocal room
         room -= storage.nbytes()

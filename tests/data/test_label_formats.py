@@ -171,6 +171,11 @@ LAYOUTS = {
         "labels/classes.txt": "buoy\nship",
         "classes.txt": "buoy\nship",
     },
+    "yolo from numpy.savetxt": {
+        "a.png": None,
+        "a.txt": " ".join(f"{float(value):.18e}" for value in YOLO.split()),
+        "classes.txt": "buoy\nship",
+    },
     "yolo in another case": {"images/val/A.png": None, "labels/val/a.txt": YOLO, "data.yaml": YAML},
     "yolo with the image's suffix": {"images/val/a.png": None, "labels/val/a.png.txt": YOLO, "data.yaml": YAML},
     "yolo with decimal commas": {"a.png": None, "a.txt": YOLO.replace(".", ","), "classes.txt": "buoy\nship"},
