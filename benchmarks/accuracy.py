@@ -98,7 +98,7 @@ def unknown_classes(samples: Sequence[Sample], classes: tuple[str, ...]) -> dict
 
 def upright(samples: Sequence[Sample]) -> list[Sample]:
     """The labels as an upright model should find them."""
-    return [replace(s, boxes=from_hulls(hulls(s.boxes)), upright=np.zeros_like(s.upright)) for s in samples]
+    return [replace(sample.as_upright(), upright=np.zeros_like(sample.upright)) for sample in samples]
 
 
 class Scorer:

@@ -1,7 +1,6 @@
 """diffdet's own checkpoints: safetensors files that carry their model's specification."""
 
 import json
-import zipfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from ..errors import DiffdetError, first_line
 from .base import Model
 from .families import build_model
 from .spec import ModelSpec
+from .upstream.container import is_pytorch
 
 FORMAT = 1
 WEIGHTS_FILE = "model.safetensors"
@@ -54,14 +54,14 @@ class Checkpoint:
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DiffdetError(
                 f"{path} is damaged or not a checkpoint ({first_line(error)}); "
-                "use a whole .safetensors from 'diffdet train' or a .pth from PyTorch 1.6 or later"
+                "use a whole .safetensors from 'diffdet train' or a .pth from PyTorch"
             ) from error
         return cls(model.eval(), header["progress"], trainer)
 
 
 def read_model(path: Path, config: Path | None = None) -> Model:
     """The model in a checkpoint of diffdet's or of upstream's, or in a bundle."""
-    if path.is_file() and zipfile.is_zipfile(path):
+    if is_pytorch(path):
         from .upstream.reader import read_upstream
 
         return read_upstream(path, config)

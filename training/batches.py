@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, get_worker_info
 
-from ..data.images import read_image
+from ..data.images import open_image, read_image
 from ..data.labels import Sample
 from ..errors import DiffdetError
 from ..geometry.boxes import from_hulls, hulls, transform
@@ -49,9 +49,11 @@ class Batches(Dataset[Batch | DiffdetError]):
         # LVIS's repeat factors: sqrt(threshold / share) of an image's rarest class, and at least 1.
         factors = np.sqrt(recipe.repeat_below * len(samples) / self.class_images.clip(1))
         repeats = np.array([factors[labels].max(initial=1) for labels in present])
-        # A crop shows only a few of a crowded image's objects.
-        objects = np.array([(sample.labels(spec.classes) >= 0).sum() for sample in samples])
-        self._repeats = np.maximum(repeats, objects**recipe.repeat_crowded).cumsum()
+        if recipe.repeat_crowded:  # a crop shows only a small part of a crowded or large image
+            objects = np.array([(sample.labels(spec.classes) >= 0).sum() for sample in samples])
+            areas = np.array([np.prod(spec.resize.scaled(open_image(sample.image).shape)) for sample in samples])
+            repeats = np.maximum(repeats, objects**recipe.repeat_crowded) * np.maximum(areas / np.median(areas), 1)
+        self._repeats = repeats.cumsum()
         self.epoch = round(self._repeats[-1])
         self._order = -1, np.empty(0, int)
         self._decoded: dict[Path, np.ndarray] = {}

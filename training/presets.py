@@ -39,7 +39,7 @@ class Recipe:
     rollout_steps: int = 3  # 2 or 3
     federated: int = 0  # DiffusionDet: the classes that each batch is scored on; 0 is all
     repeat_below: float = 0.0  # repeat images of classes that appear in a smaller share of the images
-    repeat_crowded: float = 0.0  # repeat an image as often as its number of objects to this power
+    repeat_crowded: float = 0.0  # repeat an image by its number of objects to this power, and by its area
     crop: int | None = None  # train on turned, scaled and shaded crops of this side
     zoom: float = 1.0  # the most that a crop is enlarged, beyond a slight change of scale
     stitched: float = 0.0  # the share of crops that are put together from two images
@@ -120,7 +120,7 @@ PRESETS = {
             crop=320,
             zoom=2.0,
             stitched=0.5,
-            repeat_crowded=0.6,
+            repeat_crowded=0.4,
             holdout=0.05,
         ),
     ),

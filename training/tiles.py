@@ -43,5 +43,12 @@ def cut_scenes(
                 names = tuple(sample.names[index] for index in seen)
                 difficult, upright = (sample.difficult | (share < _WHOLE))[seen], sample.upright[seen]
                 yield replace(
-                    sample, image=path, boxes=boxes[seen], names=names, difficult=difficult, areas=None, upright=upright
+                    sample,
+                    image=path,
+                    boxes=boxes[seen],
+                    names=names,
+                    difficult=difficult,
+                    areas=None,
+                    hulls=None,
+                    upright=upright,
                 )

@@ -117,12 +117,10 @@ def _best_score(model: Model, apart: list[Sample], bundle: Path, scenes: dict[st
     from ..export.bundling import export_model
 
     export_model(copy.deepcopy(model).cpu(), bundle, with_graphs=False)
-    scorer = accuracy.Scorer(model.spec.classes)
     with Detector(bundle, "torch", "fp32") as detector:
-        results = accuracy.detect_all(detector, [sample.image for sample in apart], **scenes)
-        for sample, found in zip(accuracy.upright(apart) if model.spec.upright else apart, results, strict=True):
-            scorer.add(sample, found)
-    if (best := scorer.best_score()) is None:
+        results = list(accuracy.detect_all(detector, [sample.image for sample in apart], **scenes))
+    best = accuracy.judge_all(apart, results).best_score()
+    if best is None:
         log.info("nothing was found in the %d images kept apart, so the score stays %g", len(apart), model.spec.score)
         return model.spec.score
     log.info("the default score is %g, which has the best F1 on the %d images kept apart", best, len(apart))
@@ -149,6 +147,8 @@ def run(args: Namespace) -> None:
         samples += [ThermalSample(**vars(sample)) for sample in options.read_samples(dataset, args, "train")]
     init = read_model(BUILTIN if args.init == "builtin" else Path(args.init), args.config) if args.init else None
     spec, recipe = _plan(args, samples, init)
+    if spec.upright:
+        samples = [sample.as_upright() for sample in samples]
     samples, apart = holdout.split(samples, recipe.holdout)
 
     kind = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
