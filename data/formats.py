@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..geometry.boxes import hulls
+from .images import open_image
 from .results import Detections
 
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
@@ -54,20 +55,17 @@ def coco_records(image: int | str, found: Detections, categories: Sequence[int |
 
 
 def geojson(path: Path, found: Detections) -> Mapping[str, Any]:
-    """A FeatureCollection as RFC 7946 has it: WGS84, longitude first, closed anticlockwise rings."""
-    from .rasters import to_wgs84
+    """A FeatureCollection in WGS84."""
+    from .maps import geometry, to_wgs84
 
-    rings = to_wgs84(path, found.corners)
-    rings[..., 0] -= 360 * np.round((rings[..., 0] - rings[:, :1, 0]) / 360)  # stay whole across the antimeridian
-    u, v = rings[:, 1] - rings[:, 0], rings[:, 2] - rings[:, 1]
-    clockwise = u[:, 0] * v[:, 1] < u[:, 1] * v[:, 0]
-    rings = np.where(clockwise[:, None, None], rings[:, [0, 3, 2, 1, 0]], rings[:, [0, 1, 2, 3, 0]])
+    scene = open_image(path)  # a georeference is of the pixels as they are stored, whichever way they are shown
+    outlines = to_wgs84(path, scene.orientation.stored_points(found.corners.astype(float), scene.shape))
     features = [
         {
             "type": "Feature",
-            "geometry": {"type": "Polygon", "coordinates": [ring]},
+            "geometry": geometry(outline),
             "properties": {"class": name, "score": round(score, 5), "image": path.name},
         }
-        for ring, name, score in zip(rings.round(10).tolist(), found.names, found.scores.tolist(), strict=True)
+        for outline, name, score in zip(outlines, found.names, found.scores.tolist(), strict=True)
     ]
     return {"type": "FeatureCollection", "features": features}

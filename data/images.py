@@ -8,12 +8,15 @@ from PIL import Image
 
 from ..errors import DiffdetError, require
 from ..geometry.resize import Resize
-from .levels import Reading, convert
+from . import tiff
+from .files import read_bytes
+from .levels import Reading, convert, with_levels
 from .pictures import Picture, is_plain_tiff
 from .scenes import Scene
+from .sidecars import mask_file, metadata_file
 
-_TIFF, _JPEG_2000 = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\0\0\0\x0cjP"
-_MAX_BANDS = 16  # an array with more is probably channels-first
+_JPEG_2000 = b"\0\0\0\x0cjP"
+_MAX_BANDS = 16  # an array with more may be channels-first
 _USUAL = Reading()
 
 
@@ -28,27 +31,54 @@ def open_image(path: Path, reading: Reading = _USUAL) -> Scene:
         raise DiffdetError(f"cannot read the image {path} ({error.strerror}); check the path") from error
     if not start:
         raise DiffdetError(f"{path} is empty; replace it")
-    if start.startswith(_JPEG_2000) or (start.startswith(_TIFF) and not is_plain_tiff(path)):
-        require(f"reading {path}, which is no plain 8-bit picture,", "geo")
-        from .rasters import Raster
+    if start.startswith(tiff.SIGNATURES):
+        tags = tiff.read_tags(path)
+        if is_plain_tiff(path, tags) and not _masked_by_sidecar(path):
+            return Picture(path, reading)
+    elif start.startswith(_JPEG_2000):
+        tags = tiff.Tags()
+    else:
+        return Picture(path, reading)
+    require(f"reading {path}, which is no plain 8-bit picture,", "geo")
+    from .rasters import Raster
 
-        return Raster(path, reading)
-    return Picture(path, reading)
+    return Raster(path, reading, tags)
+
+
+def _masked_by_sidecar(path: Path) -> bool:
+    metadata = metadata_file(path)
+    return bool(mask_file(path) or (metadata and b"<NoDataValue" in read_bytes(metadata)))
+
+
+def read_whole(scene: Scene) -> np.ndarray:
+    """All of a scene, as an array that keeps its `levels`."""
+    return with_levels(np.asarray(scene), scene.levels)
 
 
 def read_image(path: Path, reading: Reading = _USUAL) -> np.ndarray:
     """A whole image file, upright, as (h, w, 3)."""
-    return np.asarray(open_image(path, reading))
+    return read_whole(open_image(path, reading))
 
 
 def as_rgb(array: np.ndarray, reading: Reading = _USUAL) -> np.ndarray:
     """A caller's array, (h, w) or (h, w, bands)."""
     if array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size and reading == _USUAL:
         return np.ma.filled(array, 0)
-    channels_first = array.ndim == 3 and array.shape[2] > _MAX_BANDS and not reading.bands
-    if array.dtype.kind not in "uifc" or array.ndim not in (2, 3) or not array.size or channels_first:
+    if array.dtype.kind not in "uifc" or array.ndim not in (2, 3) or not array.size:
         raise DiffdetError(f"an image must be numbers shaped (h, w) or (h, w, bands), not {array.dtype} {array.shape}")
+    if _may_be_channels_first(array.shape, reading):
+        raise DiffdetError(
+            f"an image must be shaped (h, w) or (h, w, bands), and {array.shape} may have its bands first; "
+            "move them last, and of many pass only the one or three to use"
+        )
     return convert(array, reading, "the array")
+
+
+def _may_be_channels_first(shape: tuple[int, ...], reading: Reading) -> bool:
+    """A hyperspectral cube has many bands too, but they are chosen, and its first axis is not its shortest."""
+    if len(shape) == 2 or shape[2] <= _MAX_BANDS:
+        return False
+    return not reading.bands or shape[0] <= _MAX_BANDS or shape[0] < min(shape[1:])
 
 
 def is_blank(image: np.ndarray) -> bool:

@@ -3,18 +3,22 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import cv2
 import numpy as np
 
 from ..errors import DiffdetError
 from ..geometry.tiles import Tiling, Window
+from . import ENCODINGS
+from .measuring import Levels, measure
 
-Levels = tuple[float, float]
-_PERCENTILES = (0.01, 99.99)  # targets are often under 1% of a radar scene, so the usual 2% would clip them all
 _SAMPLED_PIXELS = 4_000_000
 _BLOCK = 2048
+# A video's levels, in shares of their range: an end stays while it is this near, and then moves this far in a frame.
+_NEAR, _DRIFT = 0.05, 0.005
+_NEW_SCENE = 0.25  # of a frame's samples, outside the levels
 
 
 @dataclass(frozen=True)
@@ -22,54 +26,136 @@ class Reading:
     """A caller's choices. By default the bands are the tagged or the first ones, and deep images are measured."""
 
     bands: tuple[int, ...] | None = None  # one or three, counted from 1
-    levels: tuple[float, ...] | None = None  # the values that become 0 and 255
+    levels: tuple[float, ...] | None = None  # the stored values that become 0 and 255
+    encoding: str | None = None  # by default linear if `levels` are given, and otherwise recognised
 
     def __post_init__(self) -> None:
         bands, levels = self.bands or (1,), self.levels or (0, 1)
         if len(bands) not in (1, 3) or not all(isinstance(band, numbers.Integral) and band > 0 for band in bands):
             raise DiffdetError(f"bands must be one or three band numbers, counted from 1, not {self.bands}")
-        if len(levels) != 2 or not -math.inf < levels[0] < levels[1] < math.inf:
+        numeric = len(levels) == 2 and all(isinstance(level, numbers.Real) for level in levels)
+        if not numeric or not -math.inf < levels[0] < levels[1] < math.inf:
             raise DiffdetError(f"levels must be a lower and a higher number, not {self.levels}")
+        if self.encoding not in (None, *ENCODINGS):
+            raise DiffdetError(f"encoding must be one of {', '.join(ENCODINGS)}, not {self.encoding!r}")
+        if self.encoding == "power" and levels[0] < 0:
+            raise DiffdetError(f"levels of power cannot be negative, as {levels[0]} is")
 
-    def choose(self, count: int, subject: object, tagged: Sequence[int] = ()) -> list[int]:
+    def choose(self, count: int, subject: object, usual: Sequence[int] = ()) -> list[int]:
         """Which of `count` bands to read, counted from 0."""
-        if self.bands and max(self.bands) > count:
+        if not self.bands:
+            return list(usual or range(3 if count >= 3 else 1))
+        if max(self.bands) > count:
             raise DiffdetError(f"{subject} has no band {max(self.bands)}; choose bands from 1 to {count}")
-        return [band - 1 for band in self.bands] if self.bands else list(tagged or range(3 if count >= 3 else 1))
+        return [band - 1 for band in self.bands]
 
-    def levels_of(self, samples: Callable[[Window], np.ndarray], shape: tuple[int, ...], deep: bool) -> Levels | None:
-        """None for 8-bit samples that stay as they are. `samples` gives floats, with NaN for no data."""
-        if self.levels or not deep:
-            return (self.levels[0], self.levels[1]) if self.levels else None
-        step = math.ceil(math.sqrt(shape[0] * shape[1] / _SAMPLED_PIXELS))
-        blocks = (samples(window)[::step, ::step] for window in Tiling.of(shape, _BLOCK, 0).windows())
-        values = np.concatenate([block[np.isfinite(block)] for block in blocks]).astype(np.float64)
-        if not values.size:
-            return 0.0, 1.0
-        low, high = np.percentile(values, _PERCENTILES)
-        low, high = (low, high) if low < high else (values.min(), values.max())
-        return float(low), float(high if high > low else low + max(1, abs(low)))
+    def levels_of(
+        self,
+        samples: Callable[[Window], np.ndarray],
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        scale: float = 1.0,
+        offset: float = 0.0,
+    ) -> Levels | None:
+        """None for 8-bit samples that stay as they are. `scale` and `offset` give a stored value its unit."""
+        if self.levels:
+            return Levels(self.levels[0], self.levels[1], self.encoding or "linear", scale)
+        if dtype == np.uint8 and self.encoding in (None, "linear"):
+            return None
+        # A complex sample's magnitude is an amplitude, and plain 16-bit counts have too little range for power.
+        linear = dtype.kind == "c" or (dtype == np.uint16 and (scale, offset) == (1, 0))
+        encoding = self.encoding or ("linear" if linear else None)
+        return measure(_thinned(samples, shape), encoding, scale, offset)
+
+
+def _thinned(samples: Callable[[Window], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """Every so many rows and columns of an image, as floats, read a block at a time."""
+    step = math.ceil(math.sqrt(shape[0] * shape[1] / _SAMPLED_PIXELS))
+    rows: dict[int, list[np.ndarray]] = {}
+    for window in Tiling.of(shape, _BLOCK, 0).windows():
+        rows.setdefault(window[0].start, []).append(as_floats(samples(window)[::step, ::step]))
+    return np.vstack([np.hstack(blocks) for blocks in rows.values()])
+
+
+class SteadyLevels:
+    """Levels for a video's frames in turn. They follow the scene slowly, so that its brightness does not flicker."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._levels: Levels | None = None
+
+    def follow(self, samples: np.ndarray) -> Levels | None:
+        held = self._levels
+        reading = replace(self._reading, encoding=held.encoding) if held else self._reading
+        wanted = reading.levels_of(samples.__getitem__, samples.shape, samples.dtype)
+        if wanted is None or self._reading.levels:
+            return wanted
+        glance = samples[::8, ::8]
+        if glance.min() == glance.max():  # a closed shutter says nothing about the scene
+            return held or wanted
+        if held is None or np.mean((glance < held.low) | (glance > held.high)) > _NEW_SCENE:
+            self._levels = wanted
+        else:
+            span = held.high - held.low
+            errors = np.array([wanted.low - held.low, wanted.high - held.high]) / span
+            moves = np.where(abs(errors) > _NEAR, np.sign(errors) * _DRIFT * span, 0)
+            self._levels = held._replace(low=held.low + float(moves[0]), high=held.high + float(moves[1]))
+        return self._levels
+
+
+class Stretched(np.ndarray):
+    """An RGB array that was made from deeper samples. Like a `Scene`, it has the `levels` that were used."""
+
+    levels: Levels | None = None
+
+    def __array_wrap__(self, array: np.ndarray, *_: Any, **__: Any) -> Any:
+        """What is computed from it is an ordinary array, or a number."""
+        return np.asarray(array)[()]
+
+
+def with_levels(pixels: np.ndarray, levels: Levels | None) -> np.ndarray:
+    if levels is None:
+        return pixels
+    stretched = pixels.view(Stretched)
+    stretched.levels = levels
+    return stretched
+
+
+def levels_record(levels: Levels | None) -> dict[str, Any]:
+    """For a result file: the options that would give the same pixels again."""
+    if levels is None:
+        return {"levels": None, "encoding": None}
+    return {"levels": [levels.low, levels.high], "encoding": levels.encoding}
 
 
 def as_floats(samples: np.ndarray) -> np.ndarray:
-    """Complex samples become their magnitude, and masked ones NaN."""
+    """A copy in which complex samples are their magnitude, and masked ones NaN."""
     real = abs(samples) if samples.dtype.kind == "c" else samples
     return np.ma.filled(real.astype(np.result_type(real.dtype, np.float32)), np.nan)
 
 
-def to_rgb(samples: np.ndarray, levels: Levels | None) -> np.ndarray:
-    """Samples (h, w, 1 or 3), which may be masked, as 8-bit RGB."""
+def to_rgb(samples: np.ndarray, levels: Levels | None, inverted: bool = False) -> np.ndarray:
+    """Samples (h, w, 1 or 3), which may be masked, as 8-bit RGB. If `inverted`, the lower level is white."""
     if levels:
-        with np.errstate(over="ignore"):
-            scaled = (as_floats(samples) - levels[0]) * (255 / (levels[1] - levels[0]))
-        samples = np.nan_to_num(scaled, posinf=0).clip(0, 255).round().astype(np.uint8)
+        values = as_floats(samples)
+        grey = levels.stretch(values)
+        if inverted:
+            grey = 255 - grey
+        grey[~np.isfinite(values)] = 0
+        samples = grey.round().astype(np.uint8)
     pixels = np.ascontiguousarray(np.ma.filled(samples, 0))
     return pixels if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
 
 
+def chosen_bands(array: np.ndarray, reading: Reading, subject: object) -> np.ndarray:
+    """(h, w, 1 or 3), from a whole image (h, w) or (h, w, bands)."""
+    samples = array[..., None] if array.ndim == 2 else array
+    bands = reading.choose(samples.shape[2], subject)
+    return samples if bands == list(range(samples.shape[2])) else samples[..., bands]
+
+
 def convert(array: np.ndarray, reading: Reading, subject: object) -> np.ndarray:
     """A whole image (h, w) or (h, w, bands) as 8-bit RGB."""
-    samples = np.ma.atleast_3d(array) if np.ma.isMaskedArray(array) else np.atleast_3d(array)
-    samples = samples[..., reading.choose(samples.shape[2], subject)]
-    levels = reading.levels_of(lambda window: as_floats(samples[window]), samples.shape, samples.dtype != np.uint8)
-    return to_rgb(samples, levels)
+    samples = chosen_bands(array, reading, subject)
+    levels = reading.levels_of(samples.__getitem__, samples.shape, samples.dtype)
+    return with_levels(to_rgb(samples, levels), levels)

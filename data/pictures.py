@@ -11,12 +11,14 @@ from PIL import Image, ImageOps
 
 from ..errors import DiffdetError, first_line, quietly
 from ..geometry.tiles import Window
+from . import tiff
 from .levels import Reading, convert
+from .measuring import Levels
+from .orientation import Orientation
 from .scenes import MAX_PIXELS, Scene
 
 _FORMATS = ("BMP", "JPEG", "PNG", "TIFF", "WEBP")
-_ORIENTATION, _BITS, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 274, 258, 338, 339
-_GEOTIFF_TAGS = {33550, 33922, 34264, 34735, 42113}
+_ORIENTATION = 274
 _MAX_PLAIN_TIFF = 50_000_000  # pixels; a larger one is better read by window
 
 
@@ -38,16 +40,29 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise DiffdetError(f"cannot read the image {path} ({first_line(error)}); replace it") from error
 
 
-def is_plain_tiff(path: Path) -> bool:
+def is_plain_tiff(path: Path, tags: tiff.Tags) -> bool:
     """Whether Pillow gets all that there is in a TIFF. It would drop the low bytes of 16-bit colour."""
+    if tags.bits > 8 or not tags.unsigned or 0 in tags.extra_samples or tags.for_gdal or tags.pixels > _MAX_PLAIN_TIFF:
+        return False
     try:
-        with _opened(path) as image:
-            tags, pixels = image.tag_v2, image.width * image.height  # type: ignore[attr-defined]
-            shallow = max(tags.get(_BITS, [1])) <= 8 and max(tags.get(_SAMPLE_FORMAT, [1])) == 1
-            colours = 0 not in tags.get(_EXTRA_SAMPLES, ())
-            return shallow and colours and pixels <= _MAX_PLAIN_TIFF and not _GEOTIFF_TAGS & set(tags)
+        with _opened(path):
+            return True
     except DiffdetError:
         return False
+
+
+def _deep_samples(path: Path, image: Image.Image) -> np.ndarray:
+    """A 16-bit PNG as (h, w, 1, 3 or 4), upright."""
+    if image.mode.startswith("I"):
+        grey = np.asarray(ImageOps.exif_transpose(image), np.uint16)[..., None]
+        return np.ma.masked_equal(grey, image.info["transparency"]) if "transparency" in image.info else grey
+    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR  # these also apply the EXIF rotation
+    bgr = cv2.imdecode(np.fromfile(path, np.uint8), flags)
+    if bgr is None:
+        raise ValueError("its pixels cannot be decoded")
+    if not image.has_transparency_data:
+        return bgr[..., ::-1]
+    return np.dstack([bgr[..., ::-1], np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))[..., 3]])
 
 
 class Picture(Scene):
@@ -55,27 +70,28 @@ class Picture(Scene):
         self.path, self._reading = path, reading
         with _opened(path) as image:
             # Not `image.getexif`: on a PNG that decodes the pixels. Pillow gives a TIFF's size already turned.
-            turned = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
-            self.shape = (image.width, image.height, 3) if turned else (image.height, image.width, 3)
+            self.orientation = Orientation.of(Image.Image.getexif(image).get(_ORIENTATION))
+            size = image.height, image.width
+            self.shape = (*size, 3) if image.format == "TIFF" else self.orientation.seen_shape(*size)
+            self._deep = image.format == "PNG" and any(";16" in str(tile[3]) for tile in image.tile)  # type: ignore[attr-defined]
+            if image.format in ("PNG", "WEBP") and getattr(image, "is_animated", False):
+                raise DiffdetError(f"{path} is an animation; save each frame as a file, or all as a video")
+
+    @property
+    def levels(self) -> Levels | None:
+        return getattr(self._pixels, "levels", None) if self._deep or self._reading != Reading() else None
 
     @functools.cached_property
     def _pixels(self) -> np.ndarray:
         with _opened(self.path) as image:
-            deep_png = image.format == "PNG" and ";16" in str(image.tile[0][3])  # type: ignore[attr-defined]
             image.load()
-            alpha = image.has_transparency_data
-            if deep_png:  # Pillow would keep only the high byte of each colour
-                flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR  # these also apply the EXIF rotation
-                if (bgr := cv2.imdecode(np.fromfile(self.path, np.uint8), flags)) is None:
-                    raise ValueError("its pixels cannot be decoded")
-                samples = bgr[..., ::-1]
-                if alpha:
-                    samples = np.dstack([samples, np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))[..., 3]])
+            if self._deep:  # Pillow would keep only the high byte of each colour
+                samples = _deep_samples(self.path, image)
             else:
                 ImageOps.exif_transpose(image, in_place=True)
-                mode = "RGBA" if alpha else "RGB"
+                mode = "RGBA" if image.has_transparency_data else "RGB"
                 samples = np.asarray(image if image.mode == mode else image.convert(mode))
-        if samples.shape[2] == 4:
+        if samples.shape[2] == 4 and 4 not in (self._reading.bands or ()):  # a band that is asked for is data
             samples = np.ma.array(samples, mask=np.broadcast_to(samples[..., 3:] == 0, samples.shape))
         elif samples.dtype == np.uint8 and self._reading == Reading():
             return samples

@@ -10,6 +10,8 @@ import numpy as np
 
 from ..errors import DiffdetError
 from ..geometry.tiles import Window
+from .measuring import Levels
+from .orientation import Orientation
 
 MAX_PIXELS = 150_000_000
 """Of an image that is held whole in memory."""
@@ -22,6 +24,13 @@ class Scene(ABC):
 
     path: Path
     shape: tuple[int, int, int]
+    orientation = Orientation()
+    """How the file stores what is seen."""
+
+    @property
+    def levels(self) -> Levels | None:
+        """The stored values that become 0 and 255, or None if 8-bit samples stay as they are."""
+        return None
 
     @abstractmethod
     def __getitem__(self, window: Window) -> np.ndarray: ...

@@ -1,0 +1,128 @@
+"""From an image's pixels to longitude and latitude, and from outlines to GeoJSON's geometry."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rasterio import warp
+from rasterio.control import GroundControlPoint
+from rasterio.crs import CRS
+from rasterio.transform import GCPTransformer, RPCTransformer
+
+from ..errors import DiffdetError, first_line, quietly
+from . import gdal
+
+MAX_CONTROL_POINTS = 3000  # a spline takes cubic time
+_WGS84 = CRS.from_epsg(4326)
+_MAX_LONGITUDE = 370  # some grids count from 0 to 360, and a scene may reach past the end
+
+
+def to_wgs84(path: Path, points: np.ndarray) -> np.ndarray:
+    """Points (..., 2) in a file's stored pixels as longitude and latitude, by its transform, control points or RPCs."""
+    with gdal.open_metadata(path) as dataset:
+        # The centre goes along, so that a file without detections is checked too.
+        pixels = np.vstack([points.reshape(-1, 2), [dataset.width / 2, dataset.height / 2]])
+        try:
+            places = _locate(dataset, pixels, path)
+            _check_possible(places)
+        except (*gdal.ERRORS, KeyError, ValueError) as error:
+            raise DiffdetError(
+                f"{path} cannot be placed on Earth ({first_line(error)}); correct its georeference"
+            ) from error
+    return places[:-1].reshape(points.shape)
+
+
+def _locate(dataset: Any, pixels: np.ndarray, path: Path) -> np.ndarray:
+    controls, control_system = dataset.gcps
+    if dataset.crs and not dataset.transform.is_identity:
+        matrix = np.reshape(dataset.transform[:6], (2, 3))
+        if not np.linalg.det(matrix[:, :2]):
+            raise ValueError("its pixels have no area")
+        return _unproject(dataset.crs, pixels @ matrix[:, :2].T + matrix[:, 2])
+    if controls and control_system:
+        return _by_control_points(controls, control_system, pixels)
+    if dataset.rpcs:
+        # Without an elevation model, the ground is taken to lie at the scene's mean height.
+        heights = np.full(len(pixels), dataset.rpcs.height_off)
+        with quietly(), RPCTransformer(dataset.rpcs, RPC_PIXEL_ERROR_THRESHOLD=0.01) as transformer:
+            return np.column_stack(transformer.xy(pixels[:, 1], pixels[:, 0], heights, offset="ul"))
+    raise DiffdetError(f"{path} has no georeference; leave out the format geojson")
+
+
+def _transform(source: CRS, target: CRS, points: np.ndarray) -> np.ndarray:
+    return np.column_stack(warp.transform(source, target, points[:, 0], points[:, 1]))
+
+
+def _unproject(system: CRS, points: np.ndarray) -> np.ndarray:
+    places = _transform(system, _WGS84, points)
+    if system.is_projected:
+        # Far outside its area a projection wraps round, and names a place that does not lead back. Only northings
+        # are compared, as eastings rightly wrap at the antimeridian.
+        back = _transform(_WGS84, system, places)
+        if not np.allclose(back[:, 1], points[:, 1], rtol=1e-3, atol=100):
+            raise ValueError("it lies outside its projection")
+    return places
+
+
+def _check_possible(places: np.ndarray) -> None:
+    possible = (abs(places) <= (_MAX_LONGITUDE, 90)).all(1)
+    if not possible.all():
+        longitude, latitude = places[~possible][0]
+        raise ValueError(f"it gives longitude {longitude:.6g}, latitude {latitude:.6g}")
+
+
+def _by_control_points(controls: list[GroundControlPoint], system: CRS, pixels: np.ndarray) -> np.ndarray:
+    """A thin-plate spline meets every control point, and is truest between them in a plane where they bend least."""
+    if len(controls) > MAX_CONTROL_POINTS:
+        raise ValueError(f"it has over {MAX_CONTROL_POINTS} control points")
+    grid = np.array([(point.col, point.row, 1) for point in controls], float)
+    ground = np.array([(point.x, point.y) for point in controls], float)
+    if np.linalg.matrix_rank(grid) < 3:
+        raise ValueError("its control points lie on one line")
+    places = _unproject(system, ground)
+    _check_possible(places)
+    # A plane that touches the Earth in the scene knows no antimeridian and no pole.
+    longitude, latitude = places[np.argmin(np.linalg.norm(grid - grid.mean(0), axis=1))]
+    local = CRS.from_dict(proj="aeqd", lon_0=longitude, lat_0=latitude, datum="WGS84")
+    planes = [(system, ground), (local, _transform(_WGS84, local, places))]
+    system, ground = min(planes, key=lambda plane: _bend(grid, plane[1]))
+    fitted = [GroundControlPoint(row, column, x, y) for (column, row, _), (x, y) in zip(grid, ground, strict=True)]
+    with quietly(), GCPTransformer(fitted, tps=True) as transformer:
+        return _unproject(system, np.column_stack(transformer.xy(pixels[:, 1], pixels[:, 0], offset="ul")))
+
+
+def _bend(grid: np.ndarray, ground: np.ndarray) -> float:
+    """How far the best affine map misses the control points, against their spread."""
+    misses = ground - grid @ np.linalg.lstsq(grid, ground, rcond=None)[0]
+    return float(np.linalg.norm(misses) / (np.linalg.norm(ground - ground.mean(0)) + 1e-30))
+
+
+def geometry(outline: np.ndarray) -> dict[str, Any]:
+    """A convex outline (n, 2) in degrees as RFC 7946 has it: closed, anticlockwise, and cut at the antimeridian."""
+    ring = np.vstack([outline, outline[:1]])
+    ring[:, 0] = np.unwrap(ring[:, 0], period=360)
+    if abs(ring[-1, 0] - ring[0, 0]) > 180:  # it goes round a pole, and is closed along it
+        pole = math.copysign(90, ring[0, 1])
+        ring = np.vstack([ring, (ring[-1, 0], pole), (ring[0, 0], pole), ring[0]])
+    x, y = (ring - ring[0]).T
+    if x[:-1] @ y[1:] < x[1:] @ y[:-1]:
+        ring = ring[::-1]
+    first, last = math.floor((ring[:, 0].min() + 180) / 360), math.ceil((ring[:, 0].max() - 180) / 360)
+    if last <= first:
+        return {"type": "Polygon", "coordinates": [(ring - (360 * first, 0)).round(10).tolist()]}
+    parts = [_clip(_clip(ring - (360 * turn, 0), -180), 180) for turn in range(first, last + 1)]
+    return {"type": "MultiPolygon", "coordinates": [[part.round(10).tolist()] for part in parts]}
+
+
+def _clip(ring: np.ndarray, meridian: float) -> np.ndarray:
+    """The part of a closed ring on Greenwich's side of a meridian."""
+    beyond = (ring[:, 0] - meridian) * np.sign(meridian)
+    kept = []
+    for start, end, start_beyond, end_beyond in zip(ring, ring[1:], beyond, beyond[1:], strict=False):
+        if start_beyond <= 0:
+            kept.append(start)
+        if start_beyond * end_beyond < 0:
+            share = start_beyond / (start_beyond - end_beyond)
+            kept.append((meridian, start[1] + share * (end[1] - start[1])))
+    return np.array([*kept, kept[0]])
