@@ -4,9 +4,13 @@ import argparse
 import io
 import logging
 import os
+import re
+import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 from .commands import bench, build, calibrate, demo, detect, doctor, evaluate, export, options, report, train, verify
 from .errors import DiffdetError
@@ -27,6 +31,11 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        # Before Python 3.14, argparse takes "-20,0" and "-1e3" for options. None of ours starts with a digit.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         raise DiffdetError(f"{message}; see '{self.prog} --help'")
 
@@ -41,25 +50,50 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, with which service managers and containers stop a program. It is handled as Ctrl-C is."""
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    process = os.getpid()
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends the program at once
+        if os.getpid() != process:  # a forked worker must not clean up after its parent
+            signal.raise_signal(signal.SIGTERM)
+        raise _Terminated
+
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     # diffdet names a bad file itself, in one line.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names that the terminal's encoding lacks
     log, handler = logging.getLogger("diffdet"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
         args = build_parser().parse_args(argv)
-        return args.run(args) or 0
+        with _stopping_cleanly():
+            return args.run(args) or 0
     except BrokenPipeError:
         return 141
     except (DiffdetError, OSError) as error:
         options.report(error)
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("diffdet: interrupted", file=sys.stderr)
-        return 130
+        return 143 if isinstance(interrupt, _Terminated) else 130
     finally:
         log.removeHandler(handler)

@@ -115,6 +115,16 @@ def _fill(draft: Path, target: Path) -> None:
         raise
 
 
+@contextmanager
+def write_errors(subject: object) -> Iterator[None]:
+    """Name the input whose results could not be written, as on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise DiffdetError(f"cannot write the results of {subject} ({cause}); choose another --out") from error
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with staged(path) as draft:
         draft.write_bytes(content)

@@ -16,10 +16,13 @@ _CHUNK = 1 << 20
 
 
 class Owner:
-    """Writes files for one command, whole or not at all, at paths that its user chose."""
+    """Writes files for one command, whole or not at all, at paths that its user chose.
 
-    def __init__(self, command: str) -> None:
-        self._command = command
+    A command that fills a tree of folders can keep one `ledger` for all of them.
+    """
+
+    def __init__(self, command: str, ledger: Path | None = None) -> None:
+        self._command, self._ledger = command, ledger
         self._ledgers: dict[Path, set[bytes]] = {}
 
     def check(self, *paths: Path) -> None:
@@ -33,14 +36,14 @@ class Owner:
     @contextmanager
     def staged(self, path: Path) -> Iterator[Path]:
         """Yield a scratch path, and move the file made there to `path` on success."""
-        target = path.resolve()
-        with files.staged(target) as draft:
+        with files.staged(path) as draft:
             yield draft
             self._check_replaceable(path)
-            target.parent.mkdir(parents=True, exist_ok=True)
+            ledger = self._ledger_of(path)
+            ledger.parent.mkdir(parents=True, exist_ok=True)
             # Recorded first, so that a run killed in between leaves no file of ours unrecorded.
-            with (target.parent / LEDGER).open("ab") as ledger:
-                ledger.write(b"\n" + self._fingerprint(draft))
+            with ledger.open("ab") as file:
+                file.write(b"\n" + self._fingerprint(path, draft))
 
     def write_bytes(self, path: Path, content: bytes) -> None:
         with self.staged(path) as draft:
@@ -49,15 +52,19 @@ class Owner:
     def write_json(self, path: Path, content: object) -> None:
         self.write_bytes(path, files.json_bytes(content))
 
-    def _fingerprint(self, path: Path) -> bytes:
-        digest = hashlib.sha256(os.fsencode(f"{self._command}/{path.name}/"))
-        with path.open("rb") as file:
+    def _ledger_of(self, path: Path) -> Path:
+        return self._ledger or path.parent / LEDGER
+
+    def _fingerprint(self, path: Path, content: Path) -> bytes:
+        name = os.path.relpath(path, self._ledger_of(path).parent)
+        digest = hashlib.sha256(os.fsencode(f"{self._command}\0{name}\0"))
+        with content.open("rb") as file:
             while chunk := file.read(_CHUNK):
                 digest.update(chunk)
         return digest.hexdigest()[:32].encode()
 
     def _wrote(self, path: Path) -> bool:
-        fingerprint, ledger = self._fingerprint(path), path.parent / LEDGER
+        fingerprint, ledger = self._fingerprint(path, path), self._ledger_of(path)
         if fingerprint not in self._ledgers.get(ledger, ()) and ledger.is_file():
             self._ledgers[ledger] = set(ledger.read_bytes().split())
         return fingerprint in self._ledgers.get(ledger, ())
@@ -68,7 +75,7 @@ class Owner:
         if path.is_file():
             # `mktemp` leaves an empty file for its caller to fill, but an empty label file says "no objects".
             placeholder = path.stat().st_size == 0 and path.suffix.lower() != ".txt"
-            if placeholder or self._wrote(path.resolve()):
+            if placeholder or self._wrote(path):
                 return
         raise DiffdetError(
             f"{path} would be overwritten, but 'diffdet {self._command}' did not write it, or it was changed since; "

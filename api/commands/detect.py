@@ -1,10 +1,14 @@
 """Detect objects in images, scenes, video files and cameras."""
 
+import functools
 import itertools
 import logging
+import sys
 import time
 from argparse import ArgumentParser, Namespace
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +17,9 @@ from . import options
 
 if TYPE_CHECKING:
     from ..data.outputs import ResultFolder
+    from ..data.recording import AddFrame
     from ..data.results import Detections
+    from ..data.video import Frame, Video
     from ..engine.cluster import Cluster
     from ..engine.detector import Detector
 
@@ -48,14 +54,20 @@ def _print(name: object, found: "Detections") -> None:
 
     with aside():
         for label, score, box in zip(found.names, found.scores, found.boxes, strict=True):
-            print(name, label, f"{score:.3f}", *(f"{x:.1f}" for x in box[:4]), f"{box[4]:.4f}", sep="\t")
+            numbers = f"{score:.3f}", *(f"{x:.1f}" for x in box[:4]), f"{box[4]:.4f}"
+            print(options.printable(name), options.printable(label), *numbers, sep="\t")
+        sys.stdout.flush()
+
+
+def _printing(video: "Video") -> "AbstractContextManager[AddFrame]":
+    return nullcontext(lambda frame, found: _print(f"{video.name}#{frame.number}", found))
 
 
 class _Run:
     """Counts what is done. A source that fails is reported, and the rest go on."""
 
-    def __init__(self, folder: "ResultFolder | None", chosen: dict[str, Any]) -> None:
-        self._folder, self._options = folder, chosen
+    def __init__(self, chosen: dict[str, Any], frames: int | None) -> None:
+        self._options, self._limit = chosen, frames
         self.pictures = self.objects = self.failures = 0
 
     def _fail(self, error: DiffdetError) -> None:
@@ -65,45 +77,73 @@ class _Run:
             options.report(error)
         self.failures += 1
 
-    def images(self, detector: "Detector | Cluster", paths: list[Path]) -> None:
+    def _count(self, found: "Detections") -> None:
+        self.pictures += 1
+        self.objects += len(found)
+
+    def images(self, detector: "Detector | Cluster", paths: list[Path], folder: "ResultFolder | None") -> None:
         from ..data.progress import progress
 
         with progress(None, "detecting", len(paths)) as bar:
-            for path, (image, found) in zip(
-                paths, detector.stream(paths, advance=bar.update, **self._options), strict=True
-            ):
+            results = detector.stream(paths, advance=bar.update, **self._options)
+            for path, (image, found) in zip(paths, results, strict=True):
                 try:
                     if isinstance(found, DiffdetError):
                         raise found
-                    self._folder.write(path, image, found) if self._folder else _print(path, found)
-                    self.pictures, self.objects = self.pictures + 1, self.objects + len(found)
+                    if folder:
+                        folder.write(path, image, found)
+                    else:
+                        _print(path, found)
+                    self._count(found)
                 except DiffdetError as error:
                     self._fail(error)
 
-    def video(self, detector: "Detector", name: str, limit: int | None) -> None:
+    def video(
+        self, detector: "Detector", name: str, recording: "Callable[[Video], AbstractContextManager[AddFrame]]"
+    ) -> bool:
+        """Whether all of it was done. The frames before an error in the video are kept."""
         from ..data.progress import progress
         from ..data.video import Video
 
+        failures = self.failures
+        reading = {key: value for key, value in self._options.items() if key in options.READING}
         try:
-            with Video(name) as video, self._folder.frames(video) if self._folder else nullcontext() as add:
-                frames: Any = itertools.islice(video, limit)
-                # A stream holds each result back until the next frame is on its way.
-                pairs = (
-                    ((f, detector(f, **self._options)) for f in frames)
-                    if video.live
-                    else detector.stream(frames, **self._options)
-                )
-                try:
-                    for number, (frame, found) in enumerate(progress(pairs, name, limit or video.frames, "frame")):
-                        add(frame, found) if add else _print(f"{name}#{number}", found)
-                        self.pictures, self.objects = self.pictures + 1, self.objects + len(found)
-                except KeyboardInterrupt:
-                    if not video.live:  # a camera's run ends so, and what it saw is kept
-                        raise
-            if self._folder and not video.live:
-                self._folder.finish_video(Path(name))
+            with Video(name, **reading) as video, ExitStack() as stack:
+                add, total = None, self._limit or video.frames
+                for frame, found in progress(self._detect_in(detector, video), options.printable(name), total, "frame"):
+                    add = add or stack.enter_context(recording(video))  # no frame, no files
+                    add(frame, found)
+                    self._count(found)
         except DiffdetError as error:
             self._fail(error)
+        return self.failures == failures
+
+    def _frames(self, video: "Video") -> "Iterator[Frame]":
+        """An error only ends the frames, so that those still on their way through the detector are finished."""
+        try:
+            yield from itertools.islice(video.timed(), self._limit)
+        except DiffdetError as error:
+            self._fail(error)
+
+    def _detect_in(self, detector: "Detector", video: "Video") -> "Iterator[tuple[Frame, Detections]]":
+        chosen = {key: value for key, value in self._options.items() if key not in options.READING}
+        if video.live:  # a stream would hold each result back until the next frame is on its way
+            for frame in self._frames(video):
+                yield frame, detector(frame.pixels, **chosen)
+            return
+        waiting: deque[Frame] = deque()
+
+        def pixels() -> Iterator[Any]:
+            for frame in self._frames(video):
+                waiting.append(frame)
+                yield frame.pixels
+
+        for _, found in detector.stream(pixels(), **chosen):
+            frame = waiting.popleft()
+            if isinstance(found, DiffdetError):
+                self._fail(DiffdetError(f"{video.name}, frame {frame.number}: {found}"))
+                return
+            yield frame, found
 
 
 def _open(args: Namespace) -> "Detector | Cluster":
@@ -117,8 +157,9 @@ def _open(args: Namespace) -> "Detector | Cluster":
 
 def run(args: Namespace) -> int:
     from ..data.labels.coco import Coco
-    from ..data.outputs import ResultFolder, is_video, without_results
-    from ..data.sources import CAMERA, IMAGES, VIDEOS, expand
+    from ..data.outputs import ResultFolder, take_turn
+    from ..data.recording import camera_recording
+    from ..data.sources import CAMERA, IMAGES, VIDEOS, expand, is_video
     from ..engine.bundle import Bundle
     from ..engine.calibrated import Variant
     from ..engine.detector import Detector
@@ -129,7 +170,6 @@ def run(args: Namespace) -> int:
     kinds = sorted({kind for group in args.format or [_USUAL] for kind in group})
     cameras = [name for name in args.sources if name.startswith(CAMERA)]
     paths = expand([name for name in args.sources if name not in cameras], (*IMAGES, *VIDEOS))
-    paths = without_results(paths, args.out) if args.out else paths
     moving = cameras or list(filter(is_video, paths))
     if moving and (set(kinds) - set(_USUAL) or args.workers or args.scheduler):
         raise DiffdetError(f"{moving[0]} is video, which takes only json and picture, and no Dask; run it by itself")
@@ -137,21 +177,29 @@ def run(args: Namespace) -> int:
     settings, coco = Settings.of(bundle.manifest, chosen), args.coco_ids and Coco(args.coco_ids)  # type: ignore[arg-type]
 
     with _open(args) as detector:
-        folder, waiting = None, paths
-        if args.out:
-            key = repr(
-                (Variant(bundle, detector.precision).key, detector.backend, detector.precision, settings, args.frames)
-            )
-            folder = ResultFolder(args.out, paths, kinds, detector.classes, key, coco)
-            if done := len(paths) - len(waiting := folder.unfinished()):
-                log.info("%d of %d files were finished by an earlier run", done, len(paths))
-        job, start = _Run(folder, chosen), time.monotonic()
-        job.images(detector, [path for path in waiting if not is_video(path)])
-        for name in [*(str(path) for path in waiting if is_video(path)), *cameras]:
-            assert isinstance(detector, Detector)
-            job.video(detector, name, args.frames)
-        if folder:
-            folder.finish()
+        job, start = _Run(chosen, args.frames), time.monotonic()
+        with ExitStack() as stack:
+            folder, waiting = None, paths
+            if args.out and paths:
+                model = Variant(bundle, detector.precision).key, detector.backend, detector.precision
+                journal, key = stack.enter_context(take_turn(args.out)), repr((model, settings, args.frames))
+                folder = ResultFolder(args.out, journal, paths, kinds, detector.classes, key, coco)
+                waiting, start = folder.unfinished(), time.monotonic()
+                if len(waiting) < len(paths):
+                    log.info("%d of %d files were finished by an earlier run", len(paths) - len(waiting), len(paths))
+            job.images(detector, [path for path in waiting if not is_video(path)], folder)
+            for path in filter(is_video, waiting):
+                assert isinstance(detector, Detector)
+                if job.video(detector, str(path), folder.frames if folder else _printing) and folder:
+                    folder.finish_video(path)
+            if folder:
+                folder.finish()
+        # A camera needs no turn in the folder, so several may record into it at once.
+        recording = functools.partial(camera_recording, folder=args.out, kinds=kinds) if args.out else _printing
+        with suppress(KeyboardInterrupt):  # that is how a camera's run ends
+            for camera in cameras:
+                assert isinstance(detector, Detector)
+                job.video(detector, camera, recording)
         if job.pictures:
             rate = job.pictures / (time.monotonic() - start)
             failed = f"; {job.failures} failed" if job.failures else ""

@@ -30,10 +30,14 @@ def run(args: Namespace) -> None:
         settings, unknown = detector.settings(**chosen), accuracy.unknown_classes(samples, detector.classes)
         samples = accuracy.upright(samples) if settings.manifest.upright else samples
         results = list(accuracy.detect_all(detector, [sample.image for sample in samples], **chosen))
-    area, eleven = accuracy.score(samples, results, RULES)
+    scorer = accuracy.judge_all(samples, results)
+    area, eleven = (scorer.result(rule) for rule in RULES)
+    counts = scorer.counts(settings.score)
     print(f"{len(samples)} images; {detector}; {settings}")
     print(accuracy.table([area, eleven], [f"{rule} rule" for rule in RULES]))
+    print(counts)
     figures: dict[str, Any] = {**area.to_json(), "11-point": eleven.to_json(), "unknown": unknown}
+    figures["counts"] = counts.to_json()
     if settings.manifest.upright:
         from ..benchmarks.coco import coco_figures
 

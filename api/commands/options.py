@@ -1,24 +1,34 @@
 """Options that several commands share."""
 
 import math
+import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..data import ENCODINGS
 from ..engine import BACKENDS, ENSEMBLES, PRECISIONS
 
 if TYPE_CHECKING:
     from ..data.labels import Sample
     from ..engine.detector import Detector
 
-DATASET = "a folder of images and labels, a YOLO YAML file or a COCO JSON file"
-SAMPLING, SCENES = ("steps", "boxes", "seed", "ensemble"), ("tile", "overlap", "bands", "levels")
+DATASET = "a folder, or a YOLO YAML, COCO JSON or CVAT XML file"
+SAMPLING = ("steps", "boxes", "seed", "ensemble")
+READING = ("bands", "levels", "encoding")
+SCENES = ("tile", "overlap", *READING)
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """With escapes for tabs, line ends, a terminal's control codes, and the bytes of a name that is not UTF-8."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1].replace("udc", "x"), str(text))
 
 
 def report(error: object) -> None:
-    print("diffdet: " + " ".join(str(error).splitlines()), file=sys.stderr)
+    print("diffdet: " + printable(" ".join(str(error).splitlines())), file=sys.stderr)
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -83,6 +93,7 @@ def add_scenes(parser: ArgumentParser) -> None:
     add(
         "--levels", type=several(float), metavar="LOW,HIGH", help="the values that become 0 and 255 (default: measured)"
     )
+    add("--encoding", type=str.lower, choices=ENCODINGS, help="what deep samples stand for (default: recognised)")
 
 
 def add_dataset(parser: ArgumentParser) -> None:

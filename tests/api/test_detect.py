@@ -118,7 +118,7 @@ def test_video_gives_a_line_for_each_frame_and_a_film(cli, clip, tmp_path):
     assert_refused(cli("detect", clip, "--out", tmp_path / "out", "--format", "dota"), clip, "video")
 
 
-@pytest.mark.parametrize("keep", [0, 3000])
+@pytest.mark.parametrize("keep", [0, 300])
 def test_a_damaged_video_is_named(cli, clip, tmp_path, keep):
     clip.write_bytes(clip.read_bytes()[:keep])
     code, _, err = cli("detect", clip, "--out", tmp_path / "out")

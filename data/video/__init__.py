@@ -1,0 +1,6 @@
+"""Frames from video files and cameras, and annotated video."""
+
+from .reading import Frame, Video
+from .writing import video_writer
+
+__all__ = ["Frame", "Video", "video_writer"]

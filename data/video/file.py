@@ -1,0 +1,108 @@
+"""Video files, through PyAV."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from ...errors import DiffdetError
+from .containers import is_cut_short
+from .feed import MAX_PIXELS, check_size, plausible_rate
+
+# FFmpeg goes by content, and a playlist or a script of any name would lead it to other files and addresses.
+_SELF_CONTAINED = (
+    "asf,avi,dv,flv,gif,h264,hevc,ivf,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,mxf,nut,ogg,yuv4mpegpipe"
+)
+_OPTIONS = {"format_whitelist": _SELF_CONTAINED, "protocol_whitelist": "file", "max_pixels": str(2 * MAX_PIXELS)}
+_DISPLAY_BITS = 12  # colour video of up to this depth is graded for a screen, and fills its range
+
+
+def _open(path: Path) -> Any:
+    address = f"file:{path.absolute()}"
+    try:
+        return av.open(address, options=dict(_OPTIONS))
+    except UnicodeDecodeError:  # older versions of PyAV insist on titles in UTF-8
+        return av.open(address, options=dict(_OPTIONS), metadata_errors="replace")  # type: ignore[call-overload]
+
+
+def _samples(frame: Any) -> np.ndarray:
+    bits = max(component.bits for component in frame.format.components)
+    if bits > 8 and frame.format.name.startswith("gray"):
+        samples = frame.to_ndarray()
+    else:
+        samples = frame.to_ndarray(format="rgb48le" if bits > _DISPLAY_BITS else "rgb24")
+    return np.rot90(samples, round(frame.rotation / 90))
+
+
+class FileFeed:
+    """Gives every frame that can be decoded, and only then raises if some were lost."""
+
+    def __init__(self, name: str) -> None:
+        self._name, path = name, Path(name)
+        if not os.path.isfile(name):  # noqa: PTH113  pathlib raises for a name that is too long
+            raise DiffdetError(f"{name} does not exist; check the path")
+        try:
+            self._container = _open(path)
+        except av.FFmpegError as error:
+            cause = error.strerror if isinstance(error, PermissionError) else "it is empty, cut short or a playlist"
+            raise DiffdetError(f"cannot open {name} as a video ({cause}); replace it") from error
+        try:
+            self._stream = self._container.streams.best("video")
+            if self._stream is None or self._stream.codec_context is None:
+                raise DiffdetError(f"cannot open {name}, which holds no video that FFmpeg decodes; replace it")
+            check_size(name, self._stream.codec_context.width, self._stream.codec_context.height)
+        except DiffdetError:
+            self.close()
+            raise
+        self._stream.codec_context.thread_type = "AUTO"
+        self._damaged = False
+        self.rate = plausible_rate(float(self._stream.average_rate or self._stream.guessed_rate or 0))
+        self.frames = round((self._container.duration or 0) / av.time_base * self.rate) or None
+
+    def _decoded(self) -> Iterator[Any]:
+        begun = False  # a recording of a broadcast may start between two key frames
+        try:
+            for packet in self._container.demux(self._stream):
+                begun = begun or packet.is_keyframe
+                # A transport stream also marks so the harmless join of two recordings.
+                if packet.is_corrupt and self._container.format.name != "mpegts":
+                    self._damaged = True
+                    continue
+                try:
+                    yield from packet.decode()
+                except av.FFmpegError:
+                    self._damaged |= begun
+                    if not packet.size:  # the frames behind a bad one are still in the decoder
+                        yield from self._drained()
+        except av.FFmpegError:
+            self._damaged = True
+            yield from self._drained()
+
+    def _drained(self) -> list[Any]:
+        try:
+            return self._stream.decode(None)
+        except av.FFmpegError:
+            return []
+
+    def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
+        count, seconds = 0, -1 / self.rate
+        for frame in self._decoded():
+            if frame.is_corrupt:  # the decoder patched it with parts of other frames
+                self._damaged = True
+                continue
+            check_size(self._name, frame.width, frame.height)
+            # Bare streams have no times, and in joined files they start again.
+            stated = None if frame.pts is None else float(frame.pts * self._stream.time_base)
+            seconds = stated if stated is not None and (stated > seconds or not count) else seconds + 1 / self.rate
+            count += 1
+            yield seconds, _samples(frame)
+        if is_cut_short(Path(self._name), self._container.format.name):
+            raise DiffdetError(f"{self._name} is cut short after {count} frames; copy it again")
+        if self._damaged:
+            raise DiffdetError(f"{self._name} is damaged or cut short, and only {count} frames were read; replace it")
+
+    def close(self) -> None:
+        self._container.close()
