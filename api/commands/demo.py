@@ -18,12 +18,14 @@ def run(args: Namespace) -> None:
     import numpy as np
 
     from ..benchmarks.report import files, page, sweep
-    from ..data.drawing import annotate, contact_sheet, write_picture
-    from ..data.files import write_json
+    from ..data.drawing import annotate, contact_sheet, encode, write_picture
     from ..data.labels.sample import Labelled, Sample
+    from ..data.ownership import Owner
     from ..data.simulation import radar_scene
     from ..geometry.precision import HIT, judge
 
+    owner = Owner("demo")
+    owner.check(*(args.out / name for name in ("scene.png", "steps.png", "detections.json")))
     image, ships = radar_scene()
     with options.open_detector(args) as detector:
         counts = _STEPS if detector.settings().manifest.timesteps else _STEPS[:1]
@@ -34,9 +36,9 @@ def run(args: Namespace) -> None:
         hits = (judge(found.boxes, ships, np.zeros(len(ships), bool), 0.5) == HIT).sum()
         print(f"step {number}: {hits} of {len(ships)} ships found, {len(found) - hits} other detections")
         panels[f"simulated scene, step {number}"] = annotate(image, found)
-    write_picture(args.out / "scene.png", panels.pop("simulated scene"))
-    write_picture(args.out / "steps.png", contact_sheet(panels))
-    write_json(args.out / "detections.json", {"simulated": True, "detections": steps[-1].to_records()})
+    owner.write_bytes(args.out / "scene.png", encode(panels.pop("simulated scene"), ".png"))
+    owner.write_bytes(args.out / "steps.png", encode(contact_sheet(panels), ".png"))
+    owner.write_json(args.out / "detections.json", {"simulated": True, "detections": steps[-1].to_records()})
 
     with tempfile.TemporaryDirectory() as scratch:
         samples = []
