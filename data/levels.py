@@ -18,6 +18,7 @@ _SAMPLED_PIXELS = 4_000_000
 _BLOCK = 2048
 # A video's levels, in shares of their range: an end stays while it is this near, and then moves this far in a frame.
 _NEAR, _DRIFT = 0.05, 0.005
+_MEASURE_EVERY = 5  # frames
 _NEW_SCENE = 0.25  # of a frame's samples, outside the levels
 
 
@@ -71,6 +72,8 @@ class Reading:
 def _thinned(samples: Callable[[Window], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     """Every so many rows and columns of an image, as floats, read a block at a time."""
     step = math.ceil(math.sqrt(shape[0] * shape[1] / _SAMPLED_PIXELS))
+    if max(shape[:2]) <= _BLOCK:
+        return as_floats(samples((slice(None), slice(None)))[::step, ::step])
     rows: dict[int, list[np.ndarray]] = {}
     for window in Tiling.of(shape, _BLOCK, 0).windows():
         rows.setdefault(window[0].start, []).append(as_floats(samples(window)[::step, ::step]))
@@ -82,25 +85,32 @@ class SteadyLevels:
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
-        self._levels: Levels | None = None
+        self._held: Levels | None = None
+        self._wanted: Levels | None = None
+        self._frames = 0
+
+    def _measure(self, samples: np.ndarray) -> Levels | None:
+        reading = replace(self._reading, encoding=self._held.encoding) if self._held else self._reading
+        return reading.levels_of(samples.__getitem__, samples.shape, samples.dtype)
 
     def follow(self, samples: np.ndarray) -> Levels | None:
-        held = self._levels
-        reading = replace(self._reading, encoding=held.encoding) if held else self._reading
-        wanted = reading.levels_of(samples.__getitem__, samples.shape, samples.dtype)
-        if wanted is None or self._reading.levels:
-            return wanted
-        glance = samples[::8, ::8]
+        held, glance = self._held, samples[::8, ::8]
+        if self._reading.levels or (samples.dtype == np.uint8 and self._reading.encoding in (None, "linear")):
+            return self._measure(samples)
         if glance.min() == glance.max():  # a closed shutter says nothing about the scene
-            return held or wanted
+            return held or self._measure(samples)
+        self._frames += 1
         if held is None or np.mean((glance < held.low) | (glance > held.high)) > _NEW_SCENE:
-            self._levels = wanted
-        else:
-            span = held.high - held.low
-            errors = np.array([wanted.low - held.low, wanted.high - held.high]) / span
-            moves = np.where(abs(errors) > _NEAR, np.sign(errors) * _DRIFT * span, 0)
-            self._levels = held._replace(low=held.low + float(moves[0]), high=held.high + float(moves[1]))
-        return self._levels
+            self._held = self._wanted = self._measure(samples)
+            return self._held
+        if self._frames % _MEASURE_EVERY == 0:
+            self._wanted = self._measure(samples)
+        assert self._wanted
+        span = held.high - held.low
+        errors = np.array([self._wanted.low - held.low, self._wanted.high - held.high]) / span
+        moves = np.where(abs(errors) > _NEAR, np.sign(errors) * _DRIFT * span, 0)
+        self._held = held._replace(low=held.low + float(moves[0]), high=held.high + float(moves[1]))
+        return self._held
 
 
 class Stretched(np.ndarray):
@@ -142,7 +152,7 @@ def to_rgb(samples: np.ndarray, levels: Levels | None, inverted: bool = False) -
         if inverted:
             grey = 255 - grey
         grey[~np.isfinite(values)] = 0
-        samples = grey.round().astype(np.uint8)
+        samples = grey.round(out=grey).astype(np.uint8)
     pixels = np.ascontiguousarray(np.ma.filled(samples, 0))
     return pixels if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
 

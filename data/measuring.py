@@ -49,7 +49,9 @@ class Levels(NamedTuple):
         """Stored values as floats from 0 to 255."""
         low, high = self.amplitude(np.array([self.low, self.high])).tolist()
         with np.errstate(over="ignore", invalid="ignore"):
-            return ((self.amplitude(values) - low) * (255 / (high - low))).clip(0, 255)
+            grey = self.amplitude(values) - low
+            grey *= 255 / (high - low)
+        return grey.clip(0, 255, out=grey)
 
 
 def measure(samples: np.ndarray, encoding: str | None, scale: float = 1.0, offset: float = 0.0) -> Levels:
@@ -110,7 +112,9 @@ def _varies(values: np.ndarray) -> bool:
 
 
 def _sorted(samples: np.ndarray) -> np.ndarray:
-    return np.sort(samples[np.isfinite(samples)])
+    values = samples[np.isfinite(samples)]
+    values.sort()
+    return values
 
 
 def _border(samples: np.ndarray) -> np.ndarray:

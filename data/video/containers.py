@@ -1,6 +1,6 @@
-"""Whether a video file is as long as its container says.
+"""Whether a video file holds all that its container says.
 
-FFmpeg takes an early end for the end. Counts of frames and durations cannot show it either: in healthy files that
+FFmpeg takes an early end for the end, and skips what it cannot parse. Counts of frames and durations cannot show it either: in healthy files that
 are trimmed, of variable rate or with longer sound, they differ from what is decoded. Sizes in bytes do not.
 """
 
@@ -9,12 +9,18 @@ from pathlib import Path
 from typing import BinaryIO
 
 _UNKNOWN_RIFF_SIZE = 0xFFFFFFFF
-_EBML_MASTERS = (0x18538067, 0x1F43B675)  # segment and cluster, whose size a live recorder leaves open
-_EBML_SEGMENT = _EBML_MASTERS[0]
+_SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
+_EBML_LEAVES = {
+    *(0x1A45DFA3, 0xEC, 0xBF),  # the header, padding and checksums
+    *(0x114D9B74, 0x1549A966, 0x1654AE6B, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367),  # in a segment
+    *(0xE7, 0x5854, 0xA7, 0xAB, 0xA3, 0xA0, 0xAF),  # in a cluster
+}
 _MP4_BOXES = (b"mdat", b"moof", b"moov")  # cameras append data of their own, which is no box
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _FLV_TAG_HEADER = 11
 _TS_SYNC = 0x47
+_MXF_FOOTER, _MXF_INDEX = (bytes.fromhex(f"060e2b34020501010d01020101{kind}") for kind in ("04", "11"))
+_TAIL_BYTES = 1 << 20
 
 
 def _mp4(file: BinaryIO, size: int) -> bool:
@@ -23,11 +29,11 @@ def _mp4(file: BinaryIO, size: int) -> bool:
         file.seek(position)
         length, kind, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\xff"))
         length = long_length if length == 1 else length
-        if length < 8:  # 0 means up to the end
-            return False
+        if length < 8:  # 0 means up to the end, but a box without a name is a hole
+            return b"moof" in kinds and kind == bytes(4)
         position += length
         if position > size:
-            return kind in _MP4_BOXES
+            return kind in _MP4_BOXES or kinds[-2:] == [b"moof", b"mdat"] or kinds[-1:] == [b"moof"]
         kinds.append(kind)
     # A fragment is a moof box and an mdat box.
     return kinds[-1:] == [b"moof"] or (kinds[-2:] == [b"moof", b"mdat"] and position < size)
@@ -57,23 +63,43 @@ def _ebml_number(file: BinaryIO) -> tuple[int, int]:
 
 
 def _matroska(file: BinaryIO, size: int) -> bool:
+    """Walks every block. A live recorder leaves the sizes of the segment and its clusters open."""
+    end = size
     try:
-        while file.tell() < size:
+        while file.tell() < end:
             element, _ = _ebml_number(file)
             marked, marker = _ebml_number(file)
             length = marked - marker
-            if length == marker - 1 and element in _EBML_MASTERS:
-                continue  # of unknown size, so its children are walked
-            if length < 0:  # zeros, with which a recorder reserved space
-                return False
-            if file.tell() + length > size:
+            if element in (_SEGMENT, _CLUSTER) and length == marker - 1:
+                continue
+            if element not in (_SEGMENT, _CLUSTER, *_EBML_LEAVES) or not 0 <= length <= end - file.tell():
                 return True
-            if element == _EBML_SEGMENT:
-                return False
-            file.seek(length, 1)
+            if element == _SEGMENT:
+                end = file.tell() + length
+            elif element != _CLUSTER:
+                file.seek(length, 1)
     except EOFError:
         return True
     return False
+
+
+def _tail(file: BinaryIO, size: int) -> bytes:
+    file.seek(max(0, size - _TAIL_BYTES))
+    return file.read()
+
+
+def _ogg(file: BinaryIO, size: int) -> bool:
+    """The last page is marked as the end, and lists the sizes of its parts."""
+    page = _tail(file, size).rpartition(b"OggS\0")[2]
+    if len(page) < 22 or not page[0] & 4:
+        return True
+    parts = page[22 : 22 + page[21]]
+    return len(page) < 22 + page[21] + sum(parts)
+
+
+def _mxf(file: BinaryIO, size: int) -> bool:
+    tail = _tail(file, size)
+    return _MXF_FOOTER not in tail and _MXF_INDEX not in tail
 
 
 def _asf(file: BinaryIO, size: int) -> bool:
@@ -99,10 +125,19 @@ def _transport_stream(file: BinaryIO, size: int) -> bool:
     return _TS_SYNC not in (tail[0], tail[16]) and any(tail)
 
 
-_CHECKS = {"mov": _mp4, "avi": _avi, "matroska": _matroska, "asf": _asf, "flv": _flv, "mpegts": _transport_stream}
+_CHECKS = {
+    "mov": _mp4,
+    "avi": _avi,
+    "matroska": _matroska,
+    "asf": _asf,
+    "flv": _flv,
+    "mpegts": _transport_stream,
+    "mxf": _mxf,
+    "ogg": _ogg,
+}
 
 
-def is_cut_short(path: Path, demuxer: str) -> bool:
+def is_incomplete(path: Path, demuxer: str) -> bool:
     """`demuxer` is FFmpeg's name for the container."""
     check = _CHECKS.get(demuxer.split(",")[0])
     with path.open("rb") as file:

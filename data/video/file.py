@@ -9,14 +9,17 @@ import av
 import numpy as np
 
 from ...errors import DiffdetError
-from .containers import is_cut_short
+from .containers import is_incomplete
 from .feed import MAX_PIXELS, check_size, plausible_rate
 
 # FFmpeg goes by content, and a playlist or a script of any name would lead it to other files and addresses.
 _SELF_CONTAINED = (
-    "asf,avi,dv,flv,gif,h264,hevc,ivf,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,mxf,nut,ogg,yuv4mpegpipe"
+    "asf,avi,dhav,dv,flv,ivf,matroska,mov,mpeg,mpegts,mxf,nut,ogg,rm,wtv,"  # containers
+    "av1,h263,h264,hevc,m4v,mjpeg,mpegvideo,obu,vc1,vvc,"  # bare streams
+    "apng,cine,gif,jpeg_pipe,mpjpeg,ser,yuv4mpegpipe"  # runs of pictures
 )
 _OPTIONS = {"format_whitelist": _SELF_CONTAINED, "protocol_whitelist": "file", "max_pixels": str(2 * MAX_PIXELS)}
+_LATE = 1.6  # frame periods; pulldown makes some frames 1.5 long
 _DISPLAY_BITS = 12  # colour video of up to this depth is graded for a screen, and fills its range
 
 
@@ -59,6 +62,8 @@ class FileFeed:
             raise
         self._stream.codec_context.thread_type = "AUTO"
         self._damaged = False
+        # A transport stream's count of packets also breaks where two recordings are joined, but no time is missing.
+        self._broken_count = self._time_missing = False
         self.rate = plausible_rate(float(self._stream.average_rate or self._stream.guessed_rate or 0))
         self.frames = round((self._container.duration or 0) / av.time_base * self.rate) or None
 
@@ -67,8 +72,9 @@ class FileFeed:
         try:
             for packet in self._container.demux(self._stream):
                 begun = begun or packet.is_keyframe
-                # A transport stream also marks so the harmless join of two recordings.
-                if packet.is_corrupt and self._container.format.name != "mpegts":
+                if packet.is_corrupt and self._container.format.name == "mpegts":
+                    self._broken_count = True
+                elif packet.is_corrupt:
                     self._damaged = True
                     continue
                 try:
@@ -96,13 +102,14 @@ class FileFeed:
             check_size(self._name, frame.width, frame.height)
             # Bare streams have no times, and in joined files they start again.
             stated = None if frame.pts is None else float(frame.pts * self._stream.time_base)
+            if count and stated is not None and stated > seconds + _LATE / self.rate:
+                self._time_missing = True
             seconds = stated if stated is not None and (stated > seconds or not count) else seconds + 1 / self.rate
             count += 1
             yield seconds, _samples(frame)
-        if is_cut_short(Path(self._name), self._container.format.name):
-            raise DiffdetError(f"{self._name} is cut short after {count} frames; copy it again")
-        if self._damaged:
-            raise DiffdetError(f"{self._name} is damaged or cut short, and only {count} frames were read; replace it")
+        lost = self._damaged or (self._broken_count and self._time_missing)
+        if lost or is_incomplete(Path(self._name), self._container.format.name):
+            raise DiffdetError(f"{self._name} is cut short or damaged, and gave {count} frames; copy it again")
 
     def close(self) -> None:
         self._container.close()

@@ -22,7 +22,7 @@ class _Encoder:
 
     def _start(self, height: int, width: int) -> None:
         layout = {"movflags": "faststart"}
-        coding = {"preset": "veryfast", "crf": "20"}
+        coding = {"preset": "ultrafast", "crf": "23"}  # a slower preset would hold a GPU back
         if self._live:  # fragments of a second each, so that the file plays up to the last one, however the run ends
             layout = {"movflags": "empty_moov+default_base_moof", "frag_duration": "1000000", "flush_packets": "1"}
             coding["tune"] = "zerolatency"

@@ -30,6 +30,8 @@ CONTAINERS = {
     "m2ts": {},
     "mpg": {"codec": "mpeg2video"},
     "flv": {},
+    "ogv": {"codec": "libvpx", "options": {"page_duration": "100000"}},
+    "mxf": {"codec": "mpeg2video"},
 }
 
 
@@ -102,15 +104,27 @@ def test_a_cameras_own_trailer_and_a_broadcast_joined_late_are_healthy(tmp_path)
     (tmp_path / "late.ts").write_bytes(content[len(content) // 2 + 7 :] + content)
     frames, error = read(tmp_path / "late.ts")
     assert (len(frames), error) == (30, None)
+    (tmp_path / "joined.ts").write_bytes(content * 2)
+    frames, error = read(tmp_path / "joined.ts")
+    assert (len(frames), error) == (60, None) and frames[-1].time == pytest.approx(59 / 25)
 
 
-def test_damage_in_the_middle_is_named_and_the_rest_is_read(tmp_path):
-    path = write_video(tmp_path / "a.mov", **CONTAINERS["mov"])
+@pytest.mark.parametrize("kind", ["mp4", "fragmented.mp4", "mov", "mkv", "live.mkv", "webm", "ts"])
+def test_a_hole_in_the_middle_is_named(tmp_path, kind):
+    path = write_video(tmp_path / f"a.{kind}", **CONTAINERS[kind])
     content = bytearray(path.read_bytes())
-    content[len(content) // 2 : len(content) * 6 // 10] = bytes(len(content) * 6 // 10 - len(content) // 2)
+    start, length = len(content) * 7 // 10, len(content) // 10
+    content[start : start + length] = bytes(length)
     path.write_bytes(content)
     frames, error = read(path)
-    assert 20 < len(frames) < 30 and frames[-1].time == pytest.approx(29 / 25) and "damaged" in error
+    assert 0 < len(frames) < 30 and "damaged" in error
+    assert kind != "mov" or frames[-1].time == pytest.approx(29 / 25)
+
+
+@pytest.mark.parametrize(("suffix", "how"), [("h264", {}), ("mjpeg", {"codec": "mjpeg", "layout": "yuvj420p"})])
+def test_bare_streams_get_times_from_their_rate(tmp_path, suffix, how):
+    frames, error = read(write_video(tmp_path / f"a.{suffix}", **how))
+    assert error is None and [frame.time for frame in frames] == pytest.approx(np.arange(30) / 25)
 
 
 @pytest.mark.parametrize("turn", [90, 180, -90])
