@@ -197,8 +197,10 @@ def test_train_command(cli, samples, tmp_path):
     assert_refused(cli(*command, "--classes", "ship,whale"), "whale")
     assert_refused(cli(*command, "--preset", "huge"), "huge")
     assert not (tmp_path / "run").exists()
+    killed = tmp_path / ".diffdet-draft-of-a-killed-run"
+    (killed / "content" / "tiles").mkdir(parents=True)
     code, out, err = cli(*command, "--iterations", 2, "--batch", 2, "--crop", 64)
-    assert code == 0 and "diffdet export" in out and "2/2" in err
+    assert code == 0 and "diffdet export" in out and "2/2" in err and not killed.exists()
     assert Checkpoint.read(tmp_path / "run").model.spec.classes == ("ship",)
 
 
