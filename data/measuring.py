@@ -40,25 +40,28 @@ class Levels(NamedTuple):
 
     def stored(self, amplitude: float) -> float:
         if self.encoding == "power":
-            return amplitude**2
+            return amplitude * amplitude
         if self.encoding == "decibels":
             return float(self.high + np.log10(max(amplitude, 1e-30)) * 20 / self.scale)
         return amplitude
 
     def stretch(self, values: np.ndarray) -> np.ndarray:
         """Stored values as floats from 0 to 255."""
-        low, high = self.amplitude(np.array([self.low, self.high])).tolist()
-        with np.errstate(over="ignore", invalid="ignore"):
-            grey = self.amplitude(values) - low
-            grey *= 255 / (high - low)
-        return grey.clip(0, 255, out=grey)
+        with np.errstate(all="ignore"):  # levels may be too near, or too far apart, for the samples' precision
+            low, high = self.amplitude(np.array([self.low, self.high]))
+            grey = self.amplitude(values) - float(low)
+            grey *= float(255 / (high - low))
+        return np.fmin(np.fmax(grey, 0, out=grey), 255, out=grey)  # unlike `clip`, these make 0 of NaN
 
 
 def measure(samples: np.ndarray, encoding: str | None, scale: float = 1.0, offset: float = 0.0) -> Levels:
-    """The levels of samples (h, w, bands), with NaN for no data. Without an `encoding`, it is recognised.
+    """The levels of samples (h, w, bands), with NaN for no data. Without an `encoding`, it is recognised."""
+    with np.errstate(all="ignore"):  # a fill value near the largest float overflows, and then still compares rightly
+        return _measure(samples, encoding, scale, offset)
 
-    Throughout, `values` are the sorted samples of the scene, and `body` is those without a shared extreme.
-    """
+
+def _measure(samples: np.ndarray, encoding: str | None, scale: float, offset: float) -> Levels:
+    """Throughout, `values` are the sorted samples of the scene, and `body` is those without a shared extreme."""
     border = _border(samples)
     scene = np.where(border, np.nan, samples) if border.any() else samples
     values = _sorted(scene)
@@ -70,7 +73,8 @@ def measure(samples: np.ndarray, encoding: str | None, scale: float = 1.0, offse
     if not _varies(body):  # a drawing of a few flat tones, or a blank
         everything = _sorted(samples)
         low, high = _at(everything, 0, 100) if everything.size else (0.0, 1.0)
-        return Levels(low, high if high > low else low + max(1, abs(low)))
+        high = high if high > low else low + max(1, abs(low))
+        return Levels(low, high) if np.isfinite(high) else Levels(0.0, 1.0)
 
     first, third = _at(body, 25, 75)
     noisy = _roughness(scene, body) >= _NOISY * (third - first)
@@ -91,7 +95,7 @@ def _fenced(levels: Levels, values: np.ndarray, body: np.ndarray, noisy: bool) -
     low, first, median, third, high = levels.amplitude(np.array([levels.low, *quartiles, levels.high])).tolist()
     clipped = values[-1] == values[-min(len(values), max(8, len(values) // 10_000))]
     reach = (_CLIPPED_FENCE if noisy and clipped else _FENCE) * (third - first)
-    if reach <= 0:
+    if not reach > 0:
         return levels
     floor = levels.low if low >= median - reach else levels.stored(median - reach)
     ceiling = levels.high if high <= median + reach else levels.stored(median + reach)
@@ -99,7 +103,7 @@ def _fenced(levels: Levels, values: np.ndarray, body: np.ndarray, noisy: bool) -
         # On a calm sea or an even field, what lies beyond the fence is the targets. Half of their samples stay grey.
         targets = values[np.searchsorted(values, values.dtype.type(ceiling)) :]
         ceiling = min(levels.high, *_at(targets, 50))
-    return levels._replace(low=floor, high=ceiling)
+    return levels._replace(low=floor, high=ceiling) if floor < ceiling else levels
 
 
 def _at(values: np.ndarray, *percentiles: float) -> list[float]:
@@ -163,11 +167,10 @@ def _connected(values: np.ndarray, body: np.ndarray, gap: float, encoding: str, 
         return values
     start, end = np.searchsorted(values, np.array([low, high], values.dtype))
     amplitude = Levels(low, high, encoding, scale).amplitude
-    with np.errstate(over="ignore", invalid="ignore"):
-        above, below = amplitude(values[end:].astype(float)), amplitude(values[: start + 1][::-1].astype(float))
-        least = 2 * _smallest_step(amplitude(body[:: max(1, len(body) // 4096)].astype(float)))
-        gaps_above = np.flatnonzero(np.diff(above) > np.maximum(gap * (above[:-1] - below[0]), least))
-        gaps_below = np.flatnonzero(-np.diff(below) > np.maximum(gap * (above[0] - below[:-1]), least))
+    above, below = amplitude(values[end:].astype(float)), amplitude(values[: start + 1][::-1].astype(float))
+    least = 2 * _smallest_step(amplitude(body[:: max(1, len(body) // 4096)].astype(float)))
+    gaps_above = np.flatnonzero(np.diff(above) > np.maximum(gap * (above[:-1] - below[0]), least))
+    gaps_below = np.flatnonzero(-np.diff(below) > np.maximum(gap * (above[0] - below[:-1]), least))
     first = start - gaps_below[0] if gaps_below.size else 0
     last = end + gaps_above[0] if gaps_above.size else len(values) - 1
     return values[first : last + 1]
@@ -193,7 +196,7 @@ def _recognise(samples: np.ndarray, body: np.ndarray, noisy: bool, scale: float,
     if median < 0:
         # Frost in degrees Celsius is negative too, but smooth. Speckle sets near samples decibels apart.
         near, middle, far = (_roughness(samples, body, apart) * scale for apart in (2, 8, 32))
-        speckled = near**2 >= _STRONG_SPECKLE * (third - first) or middle >= _WEAK_SPECKLE * far
+        speckled = near * near >= _STRONG_SPECKLE * (third - first) or middle >= _WEAK_SPECKLE * far
         too_wide = _at(body, 99)[0] * scale + offset - median > _MAX_DECIBELS
         return "decibels" if near >= _SPECKLE and speckled and not too_wide else "linear"
     if not noisy or offset or first <= 0 or lowest < -median:

@@ -1,7 +1,8 @@
 """Whether a video file holds all that its container says.
 
-FFmpeg takes an early end for the end, and skips what it cannot parse. Counts of frames and durations cannot show it either: in healthy files that
-are trimmed, of variable rate or with longer sound, they differ from what is decoded. Sizes in bytes do not.
+FFmpeg takes an early end for the end, and skips what it cannot parse. Counts of frames and durations cannot show it
+either: in healthy files that are trimmed, of variable rate or with longer sound, they differ from what is decoded.
+Sizes in bytes do not.
 """
 
 import struct

@@ -1,5 +1,6 @@
 """Video files, through PyAV."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,31 +68,25 @@ class FileFeed:
         self.rate = plausible_rate(float(self._stream.average_rate or self._stream.guessed_rate or 0))
         self.frames = round((self._container.duration or 0) / av.time_base * self.rate) or None
 
-    def _decoded(self) -> Iterator[Any]:
-        begun = False  # a recording of a broadcast may start between two key frames
+    def _packets(self) -> Iterator[Any]:
         try:
             for packet in self._container.demux(self._stream):
-                begun = begun or packet.is_keyframe
-                if packet.is_corrupt and self._container.format.name == "mpegts":
-                    self._broken_count = True
-                elif packet.is_corrupt:
+                if packet.is_corrupt and self._container.format.name != "mpegts":
                     self._damaged = True
-                    continue
-                try:
-                    yield from packet.decode()
-                except av.FFmpegError:
-                    self._damaged |= begun
-                    if not packet.size:  # the frames behind a bad one are still in the decoder
-                        yield from self._drained()
+                elif packet.size:  # an empty one repeats a frame, but would end the decoder
+                    self._broken_count |= packet.is_corrupt
+                    yield packet
         except av.FFmpegError:
             self._damaged = True
-            yield from self._drained()
 
-    def _drained(self) -> list[Any]:
-        try:
-            return self._stream.decode(None)
-        except av.FFmpegError:
-            return []
+    def _decoded(self) -> Iterator[Any]:
+        begun = False  # a recording of a broadcast may start between two key frames
+        for packet in itertools.chain(self._packets(), [None]):  # None drains the decoder
+            begun = begun or packet is None or packet.is_keyframe
+            try:
+                yield from self._stream.decode(packet)
+            except av.FFmpegError:
+                self._damaged |= begun
 
     def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
         count, seconds = 0, -1 / self.rate

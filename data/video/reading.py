@@ -1,7 +1,7 @@
 """A video's frames as 8-bit RGB."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,7 @@ class Video:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._timed.close()  # so that nothing reads from a closed feed
         self._feed.close()
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -60,7 +61,7 @@ class Video:
         """The same frames, each with its number, its time and its levels."""
         return self._timed
 
-    def _read(self) -> Iterator[Frame]:
+    def _read(self) -> Generator[Frame, None, None]:
         steady, start = SteadyLevels(self._reading), None
         for number, (seconds, stored) in enumerate(self._feed):
             start = seconds if start is None else start

@@ -93,7 +93,7 @@ def test_eval_reports_classes_that_the_model_lacks(cli, dataset, tmp_path):
         file.write("0 0 5 0 5 5 0 5 buoy 0\n")
     code, out, _ = cli("eval", dataset, "--json", tmp_path / "ap.json")
     result = json.loads((tmp_path / "ap.json").read_text())
-    assert code == 0 and "buoy (1)" in out and "ensemble all" in out
+    assert code == 0 and "buoy (1)" in out and "ensemble last" in out and "false alarms" in out
     assert result["unknown"] == {"buoy": 1} and result["classes"]["ship"]["ap50"] > 90
 
 

@@ -35,8 +35,8 @@ def clip(tmp_path):
 
 
 def test_every_format_holds_the_same_boxes(cli, images, tmp_path):
-    out, wanted = tmp_path / "out", Detector()(images / "1.png", score=0.5)
-    assert cli("detect", f"{tmp_path}/**/*.png", "--out", out, "--score", 0.5, "--format", "dota,yolo", "coco")[0] == 0
+    out, wanted = tmp_path / "out", Detector()(images / "1.png")
+    assert cli("detect", f"{tmp_path}/**/*.png", "--out", out, "--format", "dota,yolo", "coco")[0] == 0
     lines = [line.split() for line in (out / "dota" / "Task1_ship.txt").read_text().splitlines() if line[0] == "1"]
     assert (out / "dota" / "Task1_car.txt").read_text() == ""
     np.testing.assert_allclose([float(line[1]) for line in lines], wanted.scores, atol=1e-5)

@@ -101,7 +101,7 @@ def test_geojson_from_control_points(tmp_path):
 def test_detecting_in_a_deep_geotiff(cli, tmp_path):
     image, ships = radar_scene(128, 256)
     paths = [write_geotiff(tmp_path / f"{n}.tif", image[..., :1].astype(np.uint16) * n) for n in (8, 0)]
-    assert cli("detect", *paths, "--out", tmp_path / "out", "--format", "geojson", "--score", 0.5)[0] == 0
+    assert cli("detect", *paths, "--out", tmp_path / "out", "--format", "geojson")[0] == 0
     counts = [len(json.loads((tmp_path / "out" / f"{n}.tif.geojson").read_text())["features"]) for n in (8, 0)]
     assert counts == [len(ships), 0]
     plain = write_geotiff(tmp_path / "plain.tif", image, crs=None)

@@ -133,6 +133,13 @@ def test_a_phones_rotation_is_applied(tmp_path, turn):
     assert difference(frames[0].pixels, np.rot90(FRAMES[0], turn // 90)) < 12
 
 
+def test_iterating_goes_on_where_it_stopped_until_the_video_is_closed(tmp_path):
+    with Video(write_video(tmp_path / "a.mp4")) as video:
+        next(iter(video))
+        assert next(video.timed()).number == 1
+    assert list(video) == []
+
+
 def test_ten_bit_colour_is_not_stretched(tmp_path):
     frames, _ = read(write_video(tmp_path / "a.mkv", [FRAMES[0] // 2], codec="ffv1", layout="yuv444p10le"))
     assert frames[0].levels is None and difference(frames[0].pixels, FRAMES[0] // 2) < 2
