@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # A strict editable install links file by file, which mypy needs. So it is redone when files come or go.
 FOLDERS := $(shell find api benchmarks calibration data engine export geometry models plugins training -type d -not -name __pycache__)
-SOURCES := pyproject.toml setup.py CMakeLists.txt $(FOLDERS) $(wildcard plugins/*.c* plugins/*.h)
+SOURCES := pyproject.toml setup.py CMakeLists.txt $(FOLDERS) $(wildcard plugins/roi_align*)
 INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
 
 .PHONY: demo test test-slow test-oldest lint gpu-check
@@ -14,7 +14,9 @@ demo: .venv/demo.stamp
 	$(BIN)/diffdet demo --out demo
 	@if $(BIN)/pip show tensorrt-rtx >/dev/null 2>&1; then $(BIN)/diffdet build --precision fp16; fi
 
-test: .venv/dev.stamp
+# The tests over the stand-in for the CUDA driver need processes of their own.
+test: .venv/dev.stamp .venv/pycuda.stamp
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --stand-in
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 test-slow: .venv/dev.stamp
@@ -24,8 +26,8 @@ test-slow: .venv/dev.stamp
 OLDEST ?= python3.10
 test-oldest:
 	$(OLDEST) -m venv build/oldest
-	build/oldest/bin/pip install --quiet ".[build-rtx,dask,geo]" "numpy==1.26.*" "cuda-bindings<13" hypothesis pytest shapely
-	OMP_NUM_THREADS=1 build/oldest/bin/pytest -m "not slow" -k "not torch and not safetensors and not real_images" \
+	build/oldest/bin/pip install --quiet ".[build-rtx,cuda12,dask,geo]" "numpy==1.26.*" hypothesis pytest shapely
+	OMP_NUM_THREADS=1 build/oldest/bin/pytest -m "not slow" -k "not torch and not kernel and not safetensors and not real_images" \
 		tests/api tests/calibration tests/data tests/engine tests/geometry/test_{boxes,precision,suppression,tiles}.py \
 		tests/benchmarks/test_{accuracy,report,verify}.py tests/test_examples.py
 
@@ -34,7 +36,7 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p diffdet
 
-# Runs offline, in .venv if there is one and otherwise in the Python at hand. PARTS picks some of it.
+# Runs offline and installs nothing, in .venv if there is one and otherwise in the Python at hand. PARTS picks some of it.
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(PARTS)
 
@@ -44,6 +46,10 @@ $(BIN)/pip:
 
 .venv/demo.stamp: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) ".[build-rtx]"
+	@touch $@
+
+.venv/pycuda.stamp: tests/stand_in/install_pycuda.py | .venv/dev.stamp
+	$(BIN)/python $<
 	@touch $@
 
 .venv/dev.stamp: $(SOURCES) | $(BIN)/pip

@@ -1,41 +1,65 @@
-"""Maps the top-level folders into the `diffdet` namespace, and builds the native library if it can."""
+"""Maps the top-level folders into the `diffdet` namespace, and builds the TensorRT plugin where its headers are."""
 
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
-from setuptools import Extension, setup
-from setuptools.command.build_ext import build_ext
+from setuptools import Distribution, setup
+from setuptools.command.build_py import build_py
 
 FOLDERS = ["benchmarks", "calibration", "data", "engine", "export", "geometry", "models", "plugins", "training"]
 FOLDERS = [path.parent.as_posix() for folder in FOLDERS for path in sorted(Path(folder).rglob("__init__.py"))]
 PACKAGES = {"diffdet": "api", "diffdet.commands": "api/commands"}
 PACKAGES |= {"diffdet." + folder.replace("/", "."): folder for folder in FOLDERS}
-# JetPack installs the compiler without putting it on PATH.
-NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc")) or shutil.which("/usr/local/cuda/bin/nvcc")
+LIBRARY, FAILURE_LOG = "libdiffdet_plugins.so", "plugin-build.log"
 
 
-class CMakeBuild(build_ext):
-    """Builds a plain shared library, not a Python extension."""
-
-    def get_ext_filename(self, fullname: str) -> str:
-        return str(Path(*fullname.split(".")).with_suffix(".so"))
-
-    def build_extension(self, ext: Extension) -> None:
-        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
-        options = [f"-DCMAKE_CUDA_COMPILER={NVCC}", f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}"]
-        subprocess.run(["cmake", "-S", Path(__file__).parent, "-B", self.build_temp, *options], check=True)
-        subprocess.run(["cmake", "--build", self.build_temp, "--parallel"], check=True)
+def wants_plugin() -> bool:
+    """JetPack and NVIDIA's Debian packages put the headers on the system. No wheel has them."""
+    on_system = any(Path("/usr/include").glob("*/NvInferRuntime.h")) or Path("/usr/include/NvInferRuntime.h").exists()
+    has_headers = on_system or bool(os.environ.get("TENSORRT_ROOT"))
+    return has_headers and os.name == "posix" and os.environ.get("DIFFDET_NATIVE") != "0"
 
 
-native = bool(NVCC) and os.name == "posix" and os.environ.get("DIFFDET_NATIVE") != "0"
+def build_plugin(folder: Path) -> None:
+    """The kernel runs without the plugin too, so a failure only leaves a log, which `diffdet doctor` reads."""
+    # JetPack installs the compiler without putting it on PATH.
+    nvcc = shutil.which(os.environ.get("CUDACXX", "nvcc")) or "/usr/local/cuda/bin/nvcc"
+    options = [f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={folder}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            for arguments in (["-S", ".", "-B", scratch, *options], ["--build", scratch, "--parallel"]):
+                subprocess.check_output(["cmake", *arguments], stderr=subprocess.STDOUT, text=True)
+        except subprocess.CalledProcessError as error:
+            (folder / FAILURE_LOG).write_text(error.output)
+        except OSError as error:
+            (folder / FAILURE_LOG).write_text(f"error: cannot run cmake: {error}\n")
+
+
+class BuildWithPlugin(build_py):
+    def run(self) -> None:
+        super().run()
+        folder = Path("plugins") if self.editable_mode else Path(self.build_lib, "diffdet", "plugins")
+        for stale in (LIBRARY, FAILURE_LOG):
+            (folder / stale).unlink(missing_ok=True)
+        if wants_plugin():
+            build_plugin(folder.resolve())
+
+
+class PlatformDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        """Tags the wheel with its platform."""
+        return wants_plugin()
+
+
 setup(
     packages=list(PACKAGES),
     package_dir=PACKAGES,
-    package_data={"diffdet": ["py.typed", "builtin/*"]},
-    ext_modules=[Extension("diffdet.plugins.libdiffdet_plugins", [])] if native else [],
+    package_data={"diffdet": ["py.typed", "builtin/*"], "diffdet.plugins": ["*.cu", "*.cuh", "*.h"]},
     include_package_data=False,
-    cmdclass={"build_ext": CMakeBuild},
-    setup_requires=["cmake>=3.22"] if native else [],
+    cmdclass={"build_py": BuildWithPlugin},
+    distclass=PlatformDistribution,
+    setup_requires=["cmake>=3.22"] if wants_plugin() else [],
 )

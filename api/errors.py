@@ -13,7 +13,7 @@ EXTRAS = {
     "torch": _TORCH,
     "train": (*_TORCH, "e2cnn"),
     "export": (*_TORCH, "onnxscript", "onnxsim"),
-    "tensorrt": ("pycuda", "cuda"),
+    "tensorrt": ("cuda",),
     "jetson": ("pycuda", "cuda"),
     "geo": ("rasterio",),
     "dask": ("distributed", "cryptography"),

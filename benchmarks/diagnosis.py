@@ -2,21 +2,19 @@
 
 import json
 import shlex
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 
-from ..engine import gpu
-from ..engine.selection import best_backend
-from ..engine.tensorrt.library import library
+from ..engine.backends.selection import best_backend
+from ..engine.backends.tensorrt.library import Library, library
+from ..engine.cuda import driver
 from ..errors import EXTRAS, DiffdetError, first_line, install_command, installed
-from ..plugins import native
+from ..plugins import plugin
 from . import machine
 
 _TRIAL = """
@@ -44,10 +42,12 @@ def _reinstall() -> str:
 
 
 def _gpu(jetson: bool) -> Iterator[Finding]:
-    if found := gpu.first_gpu():
+    if found := driver.first_gpu():
         memory = f"{found.memory / 2**30:.0f} GB{' shared with the CPU' * found.shares_memory}"
-        yield Finding("driver", True, f"serves CUDA {found.driver}")
-        yield Finding("GPU", True, f"{found.name}, compute capability {found.capability}, {memory}")
+        yield Finding("driver", True, f"serves CUDA {found.cuda_version[0]}.{found.cuda_version[1]}")
+        yield Finding("GPU", True, f"{found.name}, compute capability {found.capability / 10}, {memory}")
+        obstacle = driver.kernel_obstacle(found)
+        yield Finding("kernels", not obstacle, obstacle or "compiled by NVRTC for this GPU, at their first use")
         return
     command = "sudo apt install nvidia-jetpack" if jetson else "sudo ubuntu-drivers install"
     yield Finding("driver", False, "no NVIDIA driver answers; with an NVIDIA GPU, on Ubuntu", command)
@@ -58,31 +58,34 @@ def _tensorrt(jetson: bool) -> Iterator[Finding]:
     trt = None
     try:
         trt = library()
-        yield Finding("TensorRT", True, trt.name)
-    except (DiffdetError, ImportError, OSError) as error:
+        gpu = driver.first_gpu()
+        obstacle = trt.obstacle(gpu) if gpu else None
+        yield Finding("TensorRT", not obstacle, obstacle or trt.name)
+    except DiffdetError as error:
         on_jetson = "sudo apt install nvidia-jetpack && python3 -m venv --system-site-packages " + shlex.quote(
             sys.prefix
         )
         detail = first_line(error).partition(";")[0]
         yield Finding("TensorRT", False, detail, on_jetson if jetson else install_command("tensorrt"))
+    yield _plugin(trt, jetson)
 
-    has_nvcc = shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists()
-    compiler = "" if has_nvcc else f"sudo apt install {'nvidia-jetpack' if jetson else 'nvidia-cuda-toolkit'} && "
-    if native.is_built():
-        yield Finding("native kernels", True, str(native.LIBRARY))
-    else:
-        yield Finding(
-            "native kernels", False, "not built, so a GPU resizes and suppresses on the host", compiler + _reinstall()
-        )
-    major = native.tensorrt_major()
+
+def _plugin(trt: Library | None, jetson: bool) -> Finding:
+    major, instead = plugin.tensorrt_major(), "so the same kernel runs between the engines"
     if trt and trt.rtx:
-        yield Finding("TensorRT plugin", False, "TensorRT-RTX takes no plugins, so pooling is inlined")
-    elif major and (not trt or trt.plugins):
-        yield Finding("TensorRT plugin", True, f"built for TensorRT {major}")
+        return Finding("TensorRT plugin", False, f"TensorRT-RTX takes none, {instead}")
+    if major and (not trt or trt.plugin_version):
+        return Finding("TensorRT plugin", True, f"built for TensorRT {major}")
+    if major:
+        cause = f"built for TensorRT {major}"
+    elif plugin.FAILURE_LOG.exists():
+        lines = plugin.FAILURE_LOG.read_text().splitlines()
+        first_error = next((line for line in lines if "error" in line.lower()), "see the log")
+        cause = f"its build failed ({first_error.strip()}; the rest is in {plugin.FAILURE_LOG})"
     else:
-        detail = f"built for TensorRT {major}" if major else "not built"
-        headers = "" if jetson else "TENSORRT_ROOT=PATH_TO_TENSORRT "
-        yield Finding("TensorRT plugin", False, f"{detail}, so pooling is inlined", compiler + headers + _reinstall())
+        cause = "not built, as installing found no TensorRT headers"
+    headers = "" if jetson else "TENSORRT_ROOT=PATH_TO_TENSORRT "
+    return Finding("TensorRT plugin", False, f"{cause}, {instead}", headers + _reinstall())
 
 
 def _extra(name: str, purpose: str) -> Finding:

@@ -1,4 +1,4 @@
-"""Each native kernel at the reference job's size, beside torchvision's operator and its memory floor."""
+"""Each kernel at the reference job's size, beside torchvision's operator and its memory floor."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,11 @@ import torch
 import torchvision
 from torch import Tensor
 
-from ..engine.torch_backend import TorchDevice
+from ..engine.cuda.torch_device import TorchDevice
 from ..models import kernels
 from ..models.pooling import flatten_boxes, taps
 from ..models.spec import PoolSpec
-from ..plugins import native
+from ..plugins.kernels import Nms
 from .peers import torchvision_pooling
 from .timing import Timing, measure
 
@@ -23,7 +23,7 @@ def _bytes(*tensors: Tensor) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def time_kernels(seconds: float) -> dict[str, Timing]:
     """A floor is the time to copy as many bytes as the kernel must read and write, at the measured bandwidth."""
     device, spec = TorchDevice(), PoolSpec()
@@ -35,7 +35,7 @@ def time_kernels(seconds: float) -> dict[str, Timing]:
                 work(index)
 
         every_set()
-        replay = device.capture(every_set) if capture else every_set
+        replay = device.capture(every_set).replay if capture else every_set
 
         def run() -> None:
             replay()
@@ -43,7 +43,7 @@ def time_kernels(seconds: float) -> dict[str, Timing]:
 
         return measure(run, seconds, _SETS)
 
-    with torch.cuda.stream(device.queue), torch.device("cuda"):
+    with device.active(), torch.device("cuda"):
         source, target = torch.randn(2, 64 << 20)
         per_byte = timed(lambda _: target.copy_(source)).median / _bytes(source, target)
 
@@ -66,12 +66,13 @@ def time_kernels(seconds: float) -> dict[str, Timing]:
         }
 
         scores, rows = torch.rand(_BOXES, _CLASSES), torch.empty(_BOXES, 7)
-        nms = native.Nms(boxes.data_ptr(), scores.data_ptr(), rows.data_ptr(), None, 1, 1, _BOXES, _CLASSES, 0.6)
-        workspace = torch.empty(nms.workspace_bytes(), dtype=torch.uint8)
-        nms.workspace = workspace.data_ptr()
+        nms = Nms(boxes=boxes.data_ptr(), scores=scores.data_ptr(), detections=rows.data_ptr(), threshold=0.6)
+        nms.steps, nms.batch, nms.boxes_per_step, nms.classes = 1, 1, _BOXES, _CLASSES
+        workspace = torch.empty(Nms.workspace_bytes(1, _BOXES), dtype=torch.uint8)
+        nms.use_workspace(workspace.data_ptr())
         upright = torchvision.ops.box_convert(boxes[0, 0, :, :4], "cxcywh", "xyxy"), *scores.max(1), 0.6
         return results | {
-            "selection and rotated NMS": timed(lambda _: nms.run(device.stream)),
+            "selection and rotated NMS": timed(lambda _: device.launch(nms)),
             "  torchvision, upright NMS alone": timed(lambda _: torchvision.ops.batched_nms(*upright), False),
             "  memory floor of NMS": floor(_bytes(boxes[0], scores, rows)),
         }

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from ..data.images import read_image
-from ..engine import gpu
+from ..engine.cuda import driver
 from ..engine.detector import Detector
+from ..engine.sampling import Job, Sampler
 from ..errors import DiffdetError
-from .timing import HEADING, Timing, measure
+from .timing import HEADING, Timing, measure, measure_stages
 
 _FIRST = """
 import json, sys, diffdet
@@ -83,6 +84,24 @@ def _throughput(
     return 1000 / timing.median
 
 
+def _stages(sampler: Sampler, job: Job) -> Iterator[str]:
+    """Run a job stage by stage, and yield each stage's name once it has finished."""
+    run = sampler.open(job)
+    run.load()
+    run.wait()
+    yield "resize"
+    run.encode()
+    run.wait()
+    yield "backbone"
+    run.begin(job.settings)
+    for number in range(1, job.settings.steps + 1):
+        run.step()
+        run.wait()
+        yield f"step {number}"
+    run.suppress(job.settings)
+    yield "NMS"
+
+
 def benchmark(
     model: Path | None, detector: Detector, path: Path, batches: Sequence[int], seconds: float, **options: Any
 ) -> Report:
@@ -90,9 +109,10 @@ def benchmark(
     image = read_image(path)
     frame = measure(lambda: detector(image, **options), seconds)
     stages = {"read (not in the frame)": measure(lambda: read_image(path), seconds / 4)}
-    with detector.stages(image, **options) as calls:
-        on_gpu = gpu.memory_in_use() / 2**20 if detector.device != "CPU" else None
+    sampler, job = detector.sampler, Job([image], detector.settings(**options).for_tile(image.shape))
+    with sampler.turn():
+        on_gpu = driver.memory_in_use() / 2**20 if detector.device != "CPU" else None
         on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        stages |= {name: measure(call, seconds / 4) for name, call in calls.items()}
+        stages |= measure_stages(lambda: _stages(sampler, job), seconds)
     throughput = {batch: _throughput(detector, image, batch, seconds, frame.median, options) for batch in batches}
     return Report(frame, stages, throughput, _first_detection(model, detector, path, options), on_host, on_gpu)

@@ -9,9 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..engine import gpu
+from ..engine.cuda import driver
 from ..errors import installed
-from ..plugins import native
 
 _PACKAGES = ("diffdet", "numpy", "onnxruntime", "tensorrt", "tensorrt_rtx", "torch", "torchvision")
 
@@ -41,14 +40,15 @@ def describe() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     versions = {d.name.replace("-", "_"): d.version for d in metadata.distributions() if d.name}
+    gpu = driver.first_gpu()
     return {
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": os.cpu_count(),
-        "gpu": gpu.gpu_name(),
+        "gpu": driver.gpu_name(),
         "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
         "jetson": jetson(),
         "system": platform.platform(),
         "python": platform.python_version(),
         "versions": {name: versions.get(name) for name in _PACKAGES if installed(name)},
-        "native_kernels": native.is_built(),
+        "native_kernels": bool(gpu and not driver.kernel_obstacle(gpu)),
     }

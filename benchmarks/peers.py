@@ -14,11 +14,14 @@ import torchvision
 from torch import Tensor
 
 from ..data.results import Detections
+from ..engine.backends.interface import Step
+from ..engine.backends.torch import TorchBackend
 from ..engine.bundle import Bundle
+from ..engine.detector import sampler_for
+from ..engine.graphs.plan import STANDARD
 from ..engine.postprocess import to_detections
-from ..engine.sampling import Job, Step, sample
+from ..engine.sampling import Job, Sampler, denoise
 from ..engine.settings import Settings
-from ..engine.torch_backend import TorchBackend
 from ..geometry.overlap import may_overlap, paired_iou
 from ..models import pooling
 from ..models.base import Features, Model
@@ -146,8 +149,9 @@ class Runner(TorchBackend):
             size = self.put(job.sizes)
             job.pixels(self._staged.numpy())
             pixels = self._staged.to(self._target, non_blocking=True)
-            rows = self._suppress(list(sample(self, pixels, size, self._noise, self._coefficients)))
-        return to_detections(rows, image, self._settings)
+            features = {**self.backbone(pixels, size), "size": size}
+            rows = self._suppress(list(denoise(self.head, features, self._noise, self._coefficients)))
+        return to_detections(rows, image.shape, self._settings)
 
 
 STYLES = {
@@ -165,17 +169,18 @@ def torch_peers(
         yield STYLES[style], Runner(prepare(Checkpoint.read(bundle.path).model, device, precision), style, settings)
 
 
-def tensorrt_peer(bundle: Bundle, settings: Settings, precision: str) -> Peer:
-    """Engines of standard operators only, in our own runner."""
-    from ..engine.tensorrt.runner import TensorRtBackend
+class StandardEngines:
+    """TensorRT engines of standard operators only, in our own runner."""
 
-    backend = TensorRtBackend(bundle, precision, plugins=False)
+    def __init__(self, bundle: Bundle, settings: Settings, precision: str) -> None:
+        from ..engine.backends.tensorrt.runner import TensorRtBackend
 
-    def detect(image: np.ndarray) -> Detections:
-        with backend.active():
-            return backend.detect(image, settings)
+        self.sampler: Sampler = sampler_for(TensorRtBackend(bundle, precision, STANDARD))
+        self._settings = settings
 
-    return detect
+    def __call__(self, image: np.ndarray) -> Detections:
+        (rows,) = self.sampler.start(Job([image], self._settings)).wait()
+        return to_detections(rows, image.shape, self._settings)
 
 
 def yardstick() -> Callable[[], object]:

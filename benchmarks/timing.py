@@ -1,7 +1,7 @@
 """Timing of calls that wait for their own work."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +49,20 @@ def _summary(durations: list[float], per: int) -> Timing:
 def measure(call: Callable[[], object], seconds: float, per: int = 1) -> Timing:
     """Warm up, then repeat `call` for about `seconds`. It does `per` units of work."""
     return _summary(_warm_durations(call, seconds, _FEWEST), per)
+
+
+def measure_stages(stages: Callable[[], Iterator[str]], seconds: float) -> dict[str, Timing]:
+    """The same for work that yields the name of each of its stages when that has finished."""
+    durations: dict[str, list[float]] = {}
+
+    def run_once() -> None:
+        start = time.perf_counter()
+        for name in stages():
+            durations.setdefault(name, []).append(time.perf_counter() - start)
+            start = time.perf_counter()
+
+    runs = measure(run_once, seconds).runs
+    return {name: _summary(own[-runs:], 1) for name, own in durations.items()}
 
 
 def measure_each(calls: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:

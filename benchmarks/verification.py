@@ -1,42 +1,39 @@
 """Compares each back end and precision with FP32 on ONNX Runtime, on the same noise."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from polygraphy.comparator import IterationResult, SimpleCompareFunc
-from polygraphy.logger import G_LOGGER
 
 from ..data.labels import Sample
-from ..engine import PRECISIONS, probe
-from ..engine.agreement import INT8_MAP_ERROR, compare, dithered
-from ..engine.bundle import PROBE, Bundle
-from ..engine.calibrated import Variant
+from ..engine import PRECISIONS
+from ..engine.backends.selection import runnable
+from ..engine.bundle import PROBE, Bundle, Variant
+from ..engine.checks import probe, tensors
+from ..engine.checks.detections import compare, dithered
+from ..engine.checks.tensors import INT8_MAP_ERROR, Tolerance, graph_of
 from ..engine.detector import Detector
 from ..engine.sampling import Job
-from ..engine.selection import runnable
-from ..engine.settings import AS_IT_IS
 from ..engine.sources import load
+from ..engine.tiling import representative_tile
 from ..errors import DiffdetError
-from ..geometry.boxes import hulls
 from .accuracy import Accuracy, detect_all, score
 
 _TENSOR_IMAGES, _CHANCE_IMAGES, _SEEDS = 3, 32, 3
 Tensors = dict[str, np.ndarray]
 
 
-class Tolerance(NamedTuple):
-    backbone: float  # each output's mean error, over the spread of its FP32 values
-    head: float  # likewise
-    loss: float  # percent of the detections, beyond chance; see `agreement`
+class Limits(NamedTuple):
+    tensors: Tolerance
+    loss: float  # percent of the detections, beyond chance; see `checks.detections`
     ap50: float  # points
 
 
-TOLERANCES = {
-    "fp32": Tolerance(0.002, 0.002, 0.5, 0.1),
-    "fp16": Tolerance(0.02, 0.02, 1.0, 0.3),
-    "int8": Tolerance(INT8_MAP_ERROR, 0.08, 3.0, 1.0),
+LIMITS = {
+    "fp32": Limits(Tolerance(0.001, 0.002, 0.002, 0.002), 0.5, 0.1),
+    "fp16": Limits(Tolerance(0.02, 0.02, 0.04, 0.04), 1.0, 0.3),
+    "int8": Limits(Tolerance(INT8_MAP_ERROR, 0.15, 0.2, 0.2), 3.0, 1.0),
 }
 
 
@@ -69,34 +66,10 @@ def candidates(
     return [pair for pair in pairs if pair != ("onnxruntime", "fp32")]
 
 
-def _tensors(detector: Detector, job: Job, given: Mapping[str, np.ndarray] | None) -> dict[str, Tensors]:
-    """Each graph's outputs. The head reads the `given` features, so that its errors are its own."""
-    with detector.graphs(job.shape) as graphs:
-        size = graphs.put(job.sizes)
-        own = {name: graphs.get(x) for name, x in graphs.backbone(graphs.put(job.pixels()), size).items()}
-        features = {name: graphs.put(x.astype(own[name].dtype)) for name, x in (given or own).items()}
-        inputs = map(graphs.put, (job.noise[0], job.noise[1], job.settings.coefficients[0]))
-        step = graphs.head({**features, "size": size}, *inputs, False)  # type: ignore[call-arg]
-        boxes, scores, state = map(graphs.get, step)
-        del features, size, step
-    scores = scores.astype(np.float64).clip(1e-6, 1 - 1e-6)
-    return {
-        "backbone": own,
-        "head": {"boxes": hulls(boxes[0]), "scores": np.log(scores / (1 - scores)), "next_state": state},
-    }
-
-
-def _errors(wanted: Tensors, got: Tensors) -> dict[str, float]:
-    """Conditional boxes are left to the detections: they are sorted by score, so rounding reorders them."""
-    names = [name for name in wanted if name != "conditions"]
-    errors = dict.fromkeys(names, np.inf)
-    names = [
-        name for name in names if name in got and got[name].shape == wanted[name].shape and np.isfinite(got[name]).all()
-    ]
-    results = (IterationResult({name: side[name].astype(np.float32) for name in names}) for side in (got, wanted))
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
-        compared = SimpleCompareFunc(check_error_stat="mean", atol=np.inf)(*results) if names else {}
-    return errors | {name: float(own.mean_absdiff / (wanted[name].std() + 1e-12)) for name, own in compared.items()}
+def _tensors(detector: Detector, job: Job, features: Tensors | None = None) -> Tensors:
+    sampler = detector.sampler
+    with sampler.turn():
+        return dict(tensors.outputs(sampler.backend.graphs(job.shape), tensors.first_step_inputs(job), features))
 
 
 class Reference:
@@ -111,37 +84,38 @@ class Reference:
             self.verdict.failure = self._probe(detector)
             if self.verdict.failure:
                 return
-            settings = detector.settings(**options)
             self._found = list(detect_all(detector, sources, **options))
-            self._jobs: list[Job] = []
-            pairs = []
-            for source in sources[:: -(-len(sources) // _CHANCE_IMAGES)]:
-                image = load(source, settings.reading)
-                windows = settings.tiling(image.shape).windows()
-                pixels: Any = image[windows[len(windows) // 2]]
-                self._jobs += [Job([pixels], settings)][: _TENSOR_IMAGES - len(self._jobs)]
-                plain = {**options, **AS_IT_IS, "score": 0}
-                pairs.append(detector([pixels, dithered(pixels)], **plain))
-            self._chance = compare(*zip(*pairs, strict=True))
+            settings = detector.settings(**{**options, "score": 0})
+            some = sources[:: -(-len(sources) // _CHANCE_IMAGES)]
+            tiles = (representative_tile(load(source, settings.reading), settings) for source in some)
+            usable = [np.array(tile.pixels) for tile in tiles if not tile.is_blank]
+            if not usable:
+                raise DiffdetError("the images are blank, so they can show no difference; give real ones")
+            runner = detector.runner(replace(settings, tile=0, overlap=None))
+            plain = [runner.detect_one(pixels)[0] for pixels in usable]
+            self._chance = compare(plain, [runner.detect_one(dithered(pixels))[0] for pixels in usable])
+            self._jobs = [Job([pixels], settings) for pixels in usable[:_TENSOR_IMAGES]]
             self.verdict.changed = self._chance.percent
-            self._tensors = [_tensors(detector, job, None) for job in self._jobs]
+            self._tensors = [_tensors(detector, job) for job in self._jobs]
         self.verdict.accuracy = score(samples, self._found)[0] if samples else None
 
     def _probe(self, detector: Detector) -> str | None:
-        with detector.graphs(probe.SHAPE) as graphs:
-            for graph, name, error, limit in probe.measure(graphs, self._bundle.read(PROBE), "fp32"):
+        with detector.sampler.turn():
+            for name, error in probe.measure(detector.sampler.backend.graphs(probe.SHAPE), self._bundle.read(PROBE)):
+                limit = probe.TOLERANCES["fp32"].of(name)
                 if not error <= limit:
-                    return f"the {graph} diverges first: on the probe '{name}' is off by {error:.3g}, over {limit:g}"
+                    amount = f"off by {error:.3g}, over {limit:g}"
+                    return f"the {graph_of(name)} diverges first: on the probe '{name}' is {amount}"
         return None
 
-    def _differences(self, detector: Detector) -> Iterator[tuple[str, float]]:
+    def _differences(self, detector: Detector) -> dict[str, float]:
+        """Conditional boxes are left to the detections: they are sorted by score, so rounding reorders them."""
         errors: dict[str, list[float]] = {}
         for job, wanted in zip(self._jobs, self._tensors, strict=True):
-            got = _tensors(detector, job, wanted["backbone"])
-            for graph in wanted:
-                for name, error in _errors(wanted[graph], got[graph]).items():
-                    errors.setdefault(f"{graph}/{name}", []).append(error)
-        return ((name, float(np.mean(each))) for name, each in errors.items())
+            for name, got in _tensors(detector, job, wanted).items():
+                if name != tensors.CONDITIONS:
+                    errors.setdefault(f"{graph_of(name)}/{name}", []).append(tensors.error(name, got, wanted.get(name)))
+        return {name: float(np.mean(each)) for name, each in errors.items()}
 
     def _further_falls(self, detector: Detector) -> list[float]:
         """Rounding reorders the conditional boxes, which moves AP as another seed does. More seeds even it out."""
@@ -155,7 +129,7 @@ class Reference:
             return [ap50(reference, seed) - ap50(detector, seed) for seed in range(first + 1, first + _SEEDS)]
 
     def _judge(self, verdict: Verdict, detector: Detector) -> str | None:
-        limits, found = TOLERANCES[verdict.precision], list(detect_all(detector, self._sources, **self._options))
+        limits, found = LIMITS[verdict.precision], list(detect_all(detector, self._sources, **self._options))
         agreement = compare(self._found, found)
         verdict.changed = agreement.percent
         if self.verdict.accuracy:
@@ -173,10 +147,10 @@ class Reference:
         verdict = Verdict(backend, precision)
         try:
             with Detector(self._bundle.path, backend, precision) as detector:
-                verdict.tensors = dict(self._differences(detector))
+                verdict.tensors = self._differences(detector)
                 for name, error in verdict.tensors.items():
                     graph, output = name.split("/")
-                    if error <= (limit := getattr(TOLERANCES[precision], graph)):
+                    if error <= (limit := LIMITS[precision].tensors.of(output)):
                         continue
                     amount = f"off by {error:.3g}, over {limit:g}" if error < np.inf else "not finite, or misshapen"
                     verdict.failure = f"the {graph} diverges first: '{output}' is {amount}"

@@ -1,18 +1,17 @@
 """Runs the FP32 graphs through the ordinary sampling loop, and watches their tensors."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
-from ..engine import half
-from ..engine.onnxruntime_backend import Session
-from ..engine.sampling import Step
+from ..engine.backends.onnxruntime import OnnxRuntimeBackend, Session
+from ..engine.graphs.editing import FLOAT, add_node, add_weight, array_of, inputs_of, name_of, serialise
+from ..engine.graphs.half import network
+from ..engine.graphs.pooling import pooled_maps, use_cpu_form
 from ..errors import DiffdetError
-from .layers import Layers
+from .layers import Layers, result_of
 from .ranges import Histogram
 
 _STRIDE = 13  # of the values that are counted; a prime, so that it meets every channel
@@ -22,62 +21,55 @@ _WIDE = float(np.finfo(np.float16).max) / 4  # leaves room for images that calib
 class Watched:
     """One graph, with the largest magnitude of each tensor that FP16 would hold, and histograms for INT8."""
 
-    def __init__(self, layers: Layers) -> None:
-        self._layers, graph = layers, layers.model.graph
-        network = [graph.node[index] for index in half.network(graph)]
-        tensors = {name for node in network for name in (*node.input, *node.output)} & half.float_tensors(graph)
-        self._watched = sorted(tensors - layers.weights.keys() | set(layers.ranged()))
+    def __init__(self, layers: Layers, maps: Collection[str]) -> None:
+        self._layers = layers
+        nodes = network(layers.model.graph, maps)
+        tensors = {value for node in nodes for value in (*inputs_of(node), *node.outputs) if value.dtype == FLOAT}
+        weights = {name_of(value): array_of(value) for value in tensors if value.is_initializer()}
+        self._watched = sorted(set(map(name_of, tensors)) - weights.keys() | set(layers.ranged()))
         self._largest = np.zeros(len(self._watched))
-        weights = {name: numpy_helper.to_array(layers.weights[name]) for name in tensors & layers.weights.keys()}
         self._wide_weights = [name for name, w in weights.items() if (abs(w[np.isfinite(w)]) > 4 * _WIDE).any()]
         self._histograms = {name: Histogram() for name in layers.ranged()}
-        self.macs = dict.fromkeys((node.output[0] for node in layers.products), 0.0)
+        self.macs = dict.fromkeys(map(result_of, layers.products), 0.0)
         self.runs = 0
-        self._session = Session(self._instrumented().SerializeToString())
+        self._session = Session(serialise(self._instrumented()))
 
-    def _instrumented(self) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._layers.model)
-        graph = model.graph
-
-        def add(kind: str, inputs: list[str], output: str, shown: bool = False, **attributes: Any) -> str:
-            graph.node.append(helper.make_node(kind, inputs, [output], **attributes))
-            graph.output.extend([onnx.ValueInfoProto(name=output)] * shown)
-            return output
-
+    def _instrumented(self) -> ir.Model:
+        """A copy of the graph that also gives each watched tensor's extremes, samples of some, and products' shapes."""
+        model = self._layers.model.clone()
+        use_cpu_form(model)
+        graph, values = model.graph, ir.convenience.create_value_mapping(model.graph)
         flat, start, end, stride = (
-            add("Constant", [], f"watch.{n}", value_ints=[n]) for n in (-1, 0, np.iinfo(np.int64).max, _STRIDE)
+            add_weight(graph, f"watch.{n}", np.array([n])) for n in (-1, 0, np.iinfo(np.int64).max, _STRIDE)
         )
+        extremes = []
         for name in self._watched:
-            values = add("Reshape", [name, flat], f"{name}.flat")
-            add("ReduceMax", [values], f"{name}.max")
-            add("ReduceMin", [values], f"{name}.min")
+            row = add_node(graph, "Reshape", [values[name], flat], f"{name}.flat")
+            extremes.append(add_node(graph, "ReduceMin", [row], f"{name}.min"))
+            extremes.append(add_node(graph, "ReduceMax", [row], f"{name}.max"))
             if name in self._histograms:
-                add("Slice", [values, start, end, start, stride], f"{name}.sample", True)
-        add("Concat", [f"{name}.{end}" for name in self._watched for end in ("min", "max")], "watch.ends", True, axis=0)
-        for node in self._layers.products:
-            for name in (node.input[0], node.output[0]):
-                if not any(output.name == f"{name}.dims" for output in graph.output):
-                    add("Shape", [name], f"{name}.dims", True)
+                graph.outputs.append(add_node(graph, "Slice", [row, start, end, start, stride], f"{name}.sample"))
+        graph.outputs.append(add_node(graph, "Concat", extremes, "watch.ends", axis=0))
+        measured = {name_of(value) for node in self._layers.products for value in (inputs_of(node)[0], node.outputs[0])}
+        graph.outputs.extend(add_node(graph, "Shape", [values[name]], f"{name}.dims") for name in sorted(measured))
         return model
 
-    def __call__(self, **tensors: np.ndarray) -> dict[str, np.ndarray]:
-        results = self._session(**tensors)
+    def __call__(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        results = self._session(tensors)
         self._largest = np.maximum(self._largest, abs(results["watch.ends"]).reshape(-1, 2).max(1))
         if not np.isfinite(self._largest).all():
             raise DiffdetError(f"the {self._layers.name} is not finite even in FP32; export the model again")
         for name, histogram in self._histograms.items():
             histogram.add(results[f"{name}.sample"])
         for node in self._layers.products:
-            conv = node.op_type == "Conv"
-            depth = (
-                math.prod(self._layers.weights[node.input[1]].dims[1:])
-                if conv
-                else results[f"{node.input[0]}.dims"][-1]
-            )
-            self.macs[node.output[0]] += float(depth * results[f"{node.output[0]}.dims"].prod())
+            activation, weight = inputs_of(node)[:2]
+            if node.op_type == "Conv":
+                depth = math.prod(array_of(weight).shape[1:])
+            else:
+                depth = results[f"{activation.name}.dims"][-1]
+            self.macs[result_of(node)] += float(depth * results[f"{result_of(node)}.dims"].prod())
         self.runs += 1
-        return {output.name: results[output.name] for output in self._layers.model.graph.output}
+        return {name: results[name] for name in map(name_of, self._layers.model.graph.outputs)}
 
     def wide(self) -> list[str]:
         """The tensors that FP16 cannot be trusted to hold."""
@@ -88,19 +80,10 @@ class Watched:
         return {name: histogram.limit(method, largest[name]) for name, histogram in self._histograms.items()}
 
 
-class Observer:
-    """`Graphs` on two watched graphs."""
+class Observer(OnnxRuntimeBackend):
+    """A back end of two watched graphs."""
 
     def __init__(self, layers: Mapping[str, Layers]) -> None:
-        self.graphs = {name: Watched(own) for name, own in layers.items()}
-
-    def put(self, array: np.ndarray) -> np.ndarray:
-        return array
-
-    get = put
-
-    def backbone(self, image: np.ndarray, size: np.ndarray) -> dict[str, np.ndarray]:
-        return self.graphs["backbone"](image=image, size=size)
-
-    def head(self, features: Mapping[str, Any], state: Any, noise: Any, coefficients: Any, final: bool) -> Step:
-        return Step(**self.graphs["head"](**features, state=state, noise=noise, coefficients=coefficients))
+        maps = pooled_maps(layers["head"].model)
+        self.watched = {name: Watched(own, maps) for name, own in layers.items()}
+        super().__init__(self.watched["backbone"], self.watched["head"])

@@ -9,13 +9,13 @@ products in 16 bits, so a CPU's weights keep to 7 bits: 2 * 255 * 64 cannot satu
 from collections.abc import Collection, Mapping
 
 import numpy as np
-import onnx
-from onnx import helper
+import onnx_ir as ir
 from onnxruntime.quantization import QuantType
 from onnxruntime.quantization.calibrate import TensorData
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
-from .layers import Layers
+from ..engine.graphs.editing import add_node, add_weight, array_of, inputs_of, name_of, serialise, tidy
+from .layers import Layers, integer_chain, residuals, result_of
 
 _SMALLEST = 1e-4  # a range whose scale FP16 still holds
 _TAP = ".int8"
@@ -28,64 +28,58 @@ def _range(limit: float, unsigned: bool, positive: bool) -> TensorData:
     return TensorData(lowest=np.array(low * step, np.float32), highest=np.array(high * step, np.float32))
 
 
-def _tap(graph: onnx.GraphProto, readers: Collection[tuple[str, str]]) -> None:
-    """The quantiser would hand a quantised tensor to all its users, geometry included. Give these their own."""
-    nodes, tapped = [], set()
-    for node in graph.node:
-        node.name = node.output[0]
-        for index, tensor in enumerate(node.input):
-            if (node.name, tensor) in readers:
-                node.input[index] = tensor + _TAP
-                if tensor not in tapped:
-                    nodes.append(helper.make_node("Identity", [tensor], [tensor + _TAP], tensor + _TAP))
-                    graph.value_info.append(helper.make_tensor_value_info(tensor + _TAP, onnx.TensorProto.FLOAT, None))
-                    tapped.add(tensor)
-        nodes.append(node)
-    rewritten = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.MergeFrom(rewritten)
+def _is_positive(value: ir.Value) -> bool:
+    producer = value.producer()
+    if producer is not None and producer.op_type == "MaxPool":
+        return _is_positive(inputs_of(producer)[0])
+    return producer is not None and producer.op_type == "Relu"
 
 
-def _unshare(graph: onnx.GraphProto, layers: Collection[str]) -> None:
+def _tap(graph: ir.Graph, readers: Collection[tuple[str, str]]) -> None:
+    """The quantiser would hand a quantised tensor to all its readers, geometry included. Give these a copy."""
+    taps: dict[ir.Value, ir.Value] = {}
+    for node in list(graph):
+        node.name = result_of(node)
+        for index, value in enumerate(node.inputs):
+            if value is not None and (node.name, value.name) in readers:
+                if value not in taps:
+                    taps[value] = add_node(graph, "Identity", [value], name_of(value) + _TAP)
+                    taps[value].type = value.type
+                node.replace_input_with(index, taps[value])
+
+
+def _untap(graph: ir.Graph, taps: Collection[str]) -> None:
+    for node in [node for node in graph if result_of(node) in taps]:
+        node.outputs[0].replace_all_uses_with(inputs_of(node)[0])
+
+
+def _unshare(graph: ir.Graph, layers: Collection[str]) -> None:
     """Give each layer its own weights: ONNX Runtime fails to load integer kernels that share them."""
-    weights, seen = {tensor.name: tensor for tensor in graph.initializer}, set()
-    for node in (node for node in graph.node if node.output[0] in layers):
-        for index, name in enumerate(node.input):
-            if name in weights and name in seen:
-                graph.initializer.append(weights[name])
-                node.input[index] = graph.initializer[-1].name = f"{name}.{node.output[0]}"
-            seen.add(name)
-
-
-def _untap(graph: onnx.GraphProto) -> None:
-    taps = [node for node in graph.node if node.op_type == "Identity" and node.name.endswith(_TAP)]
-    sources = {tap.output[0]: tap.input[0] for tap in taps}
-    for node in graph.node:
-        node.input[:] = [sources.get(name, name) for name in node.input]
-    for tap in taps:
-        graph.node.remove(tap)
+    seen = set()
+    for node in (node for node in graph if result_of(node) in layers):
+        for index, value in enumerate(inputs_of(node)):
+            if value.is_initializer() and value in seen:
+                node.replace_input_with(index, add_weight(graph, f"{value.name}.{result_of(node)}", array_of(value)))
+            seen.add(value)
 
 
 def place(layers: Layers, limits: Mapping[str, float], kept: Collection[str], cpu: bool) -> bytes:
     """The graph with every block but those `kept` in INT8."""
-    model, chosen = onnx.ModelProto(), layers.chosen(kept)
-    model.CopyFrom(layers.model)
+    chosen = layers.chosen(kept)
     if not chosen:
-        return model.SerializeToString()
-    chain = layers.integer_chain(chosen) if cpu else []
-    in_chain = {node.output[0] for node in chain}
-    readers = {(node.output[0], node.input[0]) for node in chosen}
-    readers |= {(add.output[0], other) for add, other in layers.residuals(chosen)}
-    readers = {(reader, tensor) for reader, tensor in readers if tensor not in in_chain}
-    _unshare(model.graph, {node.output[0] for node in chosen})
-    _tap(model.graph, readers)
+        return serialise(layers.model)
+    chain = integer_chain(chosen) if cpu else []
+    in_chain = {node.outputs[0] for node in chain}
+    read = [*((node, inputs_of(node)[0]) for node in chosen), *residuals(chosen).items()]
+    read = [(reader, value) for reader, value in read if value not in in_chain]
+    model = layers.model.clone()
+    _unshare(model.graph, set(map(result_of, chosen)))
+    _tap(model.graph, {(result_of(reader), name_of(value)) for reader, value in read})
+    tidy(model)
 
-    def positive(tensor: str) -> bool:
-        maker = layers.makers.get(tensor)
-        return bool(maker and (maker.op_type == "Relu" or (maker.op_type == "MaxPool" and positive(maker.input[0]))))
-
-    taps = {tensor + _TAP: tensor for _, tensor in readers}
-    ranges = {own: _range(limits[t], cpu, positive(t)) for own, t in {**{t: t for t in in_chain}, **taps}.items()}
+    taps = {name_of(value) + _TAP: value for _, value in read}
+    quantised = {**{name_of(value): value for value in in_chain}, **taps}
+    ranges = {name: _range(limits[name_of(value)], cpu, _is_positive(value)) for name, value in quantised.items()}
     options = {
         "ActivationSymmetric": not cpu,
         "WeightSymmetric": True,
@@ -96,13 +90,13 @@ def place(layers: Layers, limits: Mapping[str, float], kept: Collection[str], cp
     }
     nodes = [*chosen, *chain]
     quantiser = QDQQuantizer(
-        model,
+        ir.to_proto(model),
         per_channel=True,
         reduce_range=cpu,
         weight_qType=QuantType.QInt8,
         activation_qType=QuantType.QUInt8 if cpu else QuantType.QInt8,
         tensors_range=ranges,
-        nodes_to_quantize=[node.output[0] for node in nodes],
+        nodes_to_quantize=list(map(result_of, nodes)),
         nodes_to_exclude=[],
         op_types_to_quantize=sorted({node.op_type for node in nodes}),
         extra_options=options,
@@ -110,7 +104,7 @@ def place(layers: Layers, limits: Mapping[str, float], kept: Collection[str], cp
     for tap in sorted(taps):
         quantiser.quantize_activation_tensor(tap)
     quantiser.quantize_model()
-    quantiser.model.topological_sort()
-    _untap((model := quantiser.model.model).graph)
-    del model.graph.value_info[:]
-    return model.SerializeToString()
+    model = ir.from_proto(quantiser.model.model)
+    _untap(model.graph, taps)
+    tidy(model)
+    return serialise(model)

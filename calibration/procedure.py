@@ -3,7 +3,6 @@
 import itertools
 import logging
 import tempfile
-from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +10,23 @@ from pathlib import Path
 import numpy as np
 
 from ..data.drawing import write_picture
-from ..data.images import is_blank, open_image
+from ..data.images import open_image
 from ..data.progress import progress
+from ..data.results import Detections
 from ..data.simulation import radar_scene
-from ..engine import probe
-from ..engine.agreement import INT8_MAP_ERROR, Agreement, compare, dithered
-from ..engine.bundle import GRAPHS, PROBE, Bundle
-from ..engine.calibrated import Calibration, Variant, int8_file
-from ..engine.onnxruntime_backend import OnnxRuntimeBackend
-from ..engine.sampling import Job, sample
+from ..engine.backends.onnxruntime import OnnxRuntimeBackend
+from ..engine.backends.simulator import simulate
+from ..engine.bundle import PROBE, Bundle, Calibration, Variant
+from ..engine.bundle.calibration import int8_file
+from ..engine.checks import probe, tensors
+from ..engine.checks.detections import Agreement, compare, dithered
+from ..engine.graphs.cpu import for_cpu
+from ..engine.postprocess import to_detections
+from ..engine.sampling import Job, Sampler
 from ..engine.settings import Options, Settings
-from ..engine.simulator import simulate
-from ..engine.sources import cut
+from ..engine.tiling import Tile, cut
 from ..errors import DiffdetError
-from .layers import Layers
+from .layers import Layers, result_of
 from .observer import Observer, Watched
 from .placement import place
 
@@ -33,12 +35,15 @@ FEWEST, MOST_HELD_OUT = 8, 32
 _STEPS = (1, 2, 3, 4, 5, 8)  # images take these in turn, so the head meets timesteps from 999 down to 124
 
 
-def _tiles(paths: Sequence[Path], settings: Settings) -> Iterator[np.ndarray]:
+def _tiles(paths: Sequence[Path], settings: Settings) -> Iterator[Tile]:
     for path in paths:
-        for tile in cut(open_image(path, settings.reading), settings):
-            if isinstance(tile.pixels, DiffdetError):
-                raise tile.pixels
-            yield tile.pixels
+        scene = open_image(path, settings.reading)
+        yield from cut(scene, settings.tiling(scene.shape))
+
+
+def _detect(backend: OnnxRuntimeBackend, tile: np.ndarray, settings: Settings) -> Detections:
+    (rows,) = Sampler(backend).start(Job([tile], settings)).wait()
+    return to_detections(rows, tile.shape, settings)
 
 
 def _observe(observer: Observer, paths: Sequence[Path], settings: Settings) -> list[np.ndarray]:
@@ -49,15 +54,15 @@ def _observe(observer: Observer, paths: Sequence[Path], settings: Settings) -> l
     steps = itertools.cycle(sorted({*_STEPS, settings.steps}) if settings.manifest.timesteps else [1])
     held_out: list[np.ndarray] = []
     used, every = 0, max(4, total // MOST_HELD_OUT)
-    for pixels in progress(_tiles(paths, settings), "measuring ranges", total):
-        if is_blank(pixels):
+    for tile in progress(_tiles(paths, settings), "measuring ranges", total):
+        if tile.is_blank:
             continue
         used += 1
         if used % every == 2 and len(held_out) < MOST_HELD_OUT:
-            held_out.append(pixels.copy())
+            held_out.append(np.array(tile.pixels))
             continue
-        job = Job([pixels], replace(settings, steps=next(steps), seed=used, ensemble="last"))
-        deque(sample(observer, job.pixels(), job.sizes, job.noise, job.settings.coefficients), 0)
+        job = Job([tile.pixels], replace(settings, steps=next(steps), seed=used, ensemble="last", score=1))
+        Sampler(observer).start(job)
     if used < FEWEST:
         raise DiffdetError(f"{total - used} of the {total} images are blank; give at least {FEWEST} real ones")
     return held_out
@@ -78,15 +83,11 @@ class Trials:
 
     def overflowing(self) -> list[str]:
         """The blocks that touch a tensor too large for FP16, in which an engine holds its scales."""
-
-        def touched(layers: Layers, block: str) -> set[str]:
-            nodes = [*layers.blocks[block], *(add for add, _ in layers.residuals(layers.blocks[block]))]
-            return {tensor for node in nodes for tensor in (*node.input, *node.output)}
-
-        return [b for name, own in self._layers.items() for b in own.blocks if touched(own, b) & set(self.wide[name])]
+        layers = self._layers.items()
+        return [block for name, own in layers for block in own.blocks if own.touched_by(block) & set(self.wide[name])]
 
     def share(self, kept: Collection[str]) -> float:
-        chosen = [(name, node.output[0]) for name, own in self._layers.items() for node in own.chosen(kept)]
+        chosen = [(name, result_of(node)) for name, own in self._layers.items() for node in own.chosen(kept)]
         return sum(self._macs[key] for key in chosen) / sum(self._macs.values())
 
     def graphs(self, kept: Collection[str], cpu: bool) -> dict[str, bytes]:
@@ -99,27 +100,27 @@ class Trials:
     def backend(self, kept: Collection[str], cpu: bool) -> OnnxRuntimeBackend:
         graphs = self.graphs(kept, cpu)
         if cpu:
-            return OnnxRuntimeBackend(graphs["backbone"], graphs["head"], "int8")
-        return simulate({name: (graph, self.wide[name]) for name, graph in graphs.items()}, "int8")
+            return OnnxRuntimeBackend.of(for_cpu(graphs), "int8")
+        return simulate(graphs, "int8", self.wide)
 
 
 def _fewest_kept(
     trials: Trials, images: list[np.ndarray], settings: Settings, fp32: OnnxRuntimeBackend, tolerance: float
 ) -> tuple[list[str], float]:
     """The most harmful blocks, as few as bring the loss within tolerance for TensorRT and for a CPU; and that loss."""
-    reference = [fp32.detect(image, settings) for image in images]
-    chance = compare(reference, [fp32.detect(dithered(image), settings) for image in images])
+    reference = [_detect(fp32, image, settings) for image in images]
+    chance = compare(reference, [_detect(fp32, dithered(image), settings) for image in images])
 
     job = Job(images[:1], settings)
-    maps = {name: x for name, x in fp32.backbone(job.pixels(), job.sizes).items() if name != "conditions"}
+    maps = {name: x for name, x in fp32.backbone(job.pixels(), job.sizes).items() if name != tensors.CONDITIONS}
 
     def agreement(backend: OnnxRuntimeBackend, count: int = len(images)) -> Agreement:
-        return compare(reference[:count], [backend.detect(image, settings) for image in images[:count]])
+        return compare(reference[:count], [_detect(backend, image, settings) for image in images[:count]])
 
     def loss_on(backend: OnnxRuntimeBackend) -> float:
         """Among few detections chance can hide even gross harm, so ruined feature maps count as losing all."""
         own = backend.backbone(job.pixels(), job.sizes)
-        sound = all(abs(own[name] - x).mean() <= INT8_MAP_ERROR * x.std() for name, x in maps.items())
+        sound = all(tensors.error(name, own[name], x) <= tensors.INT8_MAP_ERROR for name, x in maps.items())
         return agreement(backend).loss(chance) if sound else 100.0
 
     def loss(kept: list[str]) -> float:
@@ -148,14 +149,14 @@ def calibrate(bundle: Bundle, paths: Sequence[Path], method: str, tolerance: flo
     """Nothing is written until all has been measured."""
     Calibration.place(bundle)
     settings = Settings.of(bundle.manifest, {**options, "score": 0})
-    contents = {name: bundle.read(file) for name, file in GRAPHS.items()}
+    contents = Variant(bundle, "fp32").graphs()
     layers = {name: Layers(name, content) for name, content in contents.items()}
     observer = Observer(layers)
     held_out = _observe(observer, paths, settings)
-    trials, observed = Trials(layers, observer.graphs, method, settings), observer.graphs["backbone"].runs
+    trials, observed = Trials(layers, observer.watched, method, settings), observer.watched["backbone"].runs
     del observer
-    kept, lost = _fewest_kept(trials, held_out, settings, OnnxRuntimeBackend(*contents.values()), tolerance)  # type: ignore[arg-type]
-    errors = probe.measure(trials.backend(kept, cpu=False), bundle.read(PROBE), "int8")
+    kept, lost = _fewest_kept(trials, held_out, settings, OnnxRuntimeBackend.of(for_cpu(contents)), tolerance)
+    errors = probe.measure(trials.backend(kept, cpu=False), bundle.read(PROBE))
     calibration = Calibration(
         graphs=bundle.manifest.graphs,
         method=method,
@@ -165,7 +166,7 @@ def calibrate(bundle: Bundle, paths: Sequence[Path], method: str, tolerance: flo
         kept=kept,
         int8_share=trials.share(kept),
         wide=trials.wide,
-        probe_errors={name: float(error) for _, name, error, _ in errors if np.isfinite(error)},
+        probe_errors={name: error for name, error in errors if np.isfinite(error)},
     )
     files = {int8_file(name, cpu): graph for cpu in (False, True) for name, graph in trials.graphs(kept, cpu).items()}
     return calibration.write(bundle, files)

@@ -1,4 +1,4 @@
-"""Bundles, back ends, the engine builder and the one sampling loop."""
+"""Runs a bundle. An image goes from `detector` through `tiling` to `sampling`, which drives a back end."""
 
 BACKENDS = ("tensorrt", "torch", "onnxruntime", "simulator")
 PRECISIONS = ("fp32", "fp16", "int8")

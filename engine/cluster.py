@@ -10,18 +10,19 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distributed import Client, KilledWorker, LocalCluster, get_worker
+from distributed import Client, Future, KilledWorker, LocalCluster, get_worker
 
-from ..data.images import is_blank, open_image
+from ..data.images import open_image
+from ..data.levels import Reading
 from ..data.results import Detections
+from ..data.scenes import Scene
 from ..data.sources import absolute
 from ..errors import DiffdetError, first_line
-from ..geometry.tiles import Window
-from . import gpu
 from .bundle import Bundle
-from .detector import Detector, Result
-from .settings import AS_IT_IS, Options, Settings
-from .sources import NO_IMAGE, join
+from .cuda import driver
+from .detector import Detector, Result, only_variant
+from .settings import Options, Settings
+from .tiling import Outcome, Place, join_tiles, read_tiles
 
 _TILES_PER_TASK, _TASKS_PER_WORKER = 8, 4
 _PATIENCE = 60  # seconds, for the scheduler and for the first worker
@@ -57,29 +58,44 @@ def _describe(model: _Model) -> tuple[str, str, str]:
 
 
 @functools.lru_cache(1)
-def _scene(path: Path, reading: Any, _run: str) -> Any:
+def _scene(path: Path, reading: Reading, _run: str) -> Scene:
     """Kept between tasks, so that a worker decodes or measures a scene once."""
     return open_image(path, reading)
 
 
-def _detect(model: _Model, run: str, path: Path, windows: list[Window], options: Options) -> Any:
+def _detect(
+    model: _Model, run: str, path: Path, numbers: range, options: Options
+) -> list[list[Detections] | DiffdetError]:
+    """What these tiles of one file found. A file that cannot be read further ends the list early, with its error."""
     detector = _detector(model)
+    settings = detector.settings(**options)
     try:
-        settings = detector.settings(**options)
         scene = _scene(path, settings.reading, run)
-        plain: Options = {**options, **AS_IT_IS, "boxes": settings.boxes}
-        if not windows:
-            return [detector(scene, **plain)]
-        tiles = [scene[window] for window in windows]
-        blank = list(map(is_blank, tiles))
-        found = iter(detector([tile for tile, skipped in zip(tiles, blank, strict=True) if not skipped], **plain))
-        return [Detections.none(detector.classes) if skipped else next(found) for skipped in blank]
     except DiffdetError as error:
-        return error
+        return [error]
+    return [outcome.found for outcome in detector.runner(settings).run(read_tiles(scene, [settings], numbers))]
+
+
+class _Task(NamedTuple):
+    """Some tiles of a scene, which a worker is detecting in."""
+
+    scene: Scene
+    numbers: range
+    future: Future
+
+    def outcomes(self, settings: Settings) -> Iterator[Outcome]:
+        try:
+            results = self.future.result()
+        except KilledWorker:
+            results = [DiffdetError(f"{self.scene.path} ended several workers in turn; give them more memory")]
+        tiling = settings.tiling(self.scene.shape)
+        for index, number in enumerate(self.numbers):
+            found = results[min(index, len(results) - 1)]
+            yield Outcome(Place(self.scene, tiling, last=number == len(tiling) - 1), found)
 
 
 def _gpus() -> tuple[str, ...]:
-    if not (found := gpu.first_gpu()):
+    if not (found := driver.first_gpu()):
         return ()
     return tuple(os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(found.visible)))).split(","))
 
@@ -130,43 +146,37 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def _tasks(self, paths: Iterable[Path], settings: Settings, options: Options) -> Iterator[tuple[Any, Any, bool]]:
-        """Each task's scene, its future or its error, and whether it is the scene's last."""
+    def _tasks(self, paths: Iterable[Path], settings: Settings, options: Options) -> Iterator[_Task | Outcome]:
         for path in paths:
             try:
                 scene = open_image(path, settings.reading)
             except DiffdetError as error:
-                yield NO_IMAGE, error, True
+                yield Outcome.failure(error)
                 continue
-            windows = settings.tiling(scene.shape).windows()
-            for start in range(0, len(windows), _TILES_PER_TASK):
-                share = windows[start : start + _TILES_PER_TASK] if len(windows) > 1 else []
-                task = functools.partial(_detect, self._model, self._client.id, absolute(path), share, options)
-                yield scene, self._client.submit(task, pure=False), start + _TILES_PER_TASK >= len(windows)
+            tiles = range(len(settings.tiling(scene.shape)))
+            for start in tiles[::_TILES_PER_TASK]:
+                numbers = tiles[start : start + _TILES_PER_TASK]
+                work = functools.partial(_detect, self._model, self._client.id, absolute(path), numbers, options)
+                yield _Task(scene, numbers, self._client.submit(work, pure=False))
 
-    def _ahead(self, tasks: Iterator[tuple[Any, Any, bool]]) -> Iterator[tuple[Any, Any, bool]]:
+    def _ahead(self, tasks: Iterator[_Task | Outcome]) -> Iterator[_Task | Outcome]:
         """Keep every worker busy, and no more submitted than that needs."""
-        waiting: deque[tuple[Any, Any, bool]] = deque()
+        waiting: deque[_Task | Outcome] = deque()
         for task in tasks:
             waiting.append(task)
             while len(waiting) > _TASKS_PER_WORKER * max(1, len(self._client.nthreads())):
                 yield waiting.popleft()
         yield from waiting
 
+    def _outcomes(self, paths: Iterable[Path], settings: Settings, options: Options) -> Iterator[Outcome]:
+        for task in self._ahead(self._tasks(paths, settings, options)):
+            if isinstance(task, Outcome):
+                yield task
+            else:
+                yield from task.outcomes(settings)
+
     def stream(self, sources: Iterable[Path], advance: Callable[[float], object], **options: Any) -> Iterator[Result]:
         """Dask gives a lost worker's tasks to another, and the noise is seeded, so the result is the same."""
         chosen = Options(**options)  # type: ignore[typeddict-item]
-        settings, parts, failure = Settings.of(self._manifest, chosen), list[Detections](), None
-        for scene, task, last in self._ahead(self._tasks(sources, settings, chosen)):
-            try:
-                found = task if isinstance(task, DiffdetError) else task.result()
-            except KilledWorker:
-                found = DiffdetError(f"{scene.path} ended several workers in turn; give them more memory")
-            if isinstance(found, DiffdetError):
-                failure = failure or found
-            else:
-                parts += found
-                advance(len(found) / len(settings.tiling(scene.shape)))
-            if last:
-                yield (NO_IMAGE, failure) if failure else (scene, join(parts, settings.tiling(scene.shape), settings))
-                parts, failure = [], None
+        settings = Settings.of(self._manifest, chosen)
+        return only_variant(join_tiles(self._outcomes(sources, settings, chosen), [settings], advance))

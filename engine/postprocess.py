@@ -8,34 +8,26 @@ from ..geometry import le90, nms
 from .settings import Settings
 
 
-def check_finite(*arrays: np.ndarray) -> None:
-    if not all(np.isfinite(array).all() for array in arrays):
-        raise DiffdetError("the model's output is not finite; if it ran in FP16, run 'diffdet calibrate' or use fp32")
-
-
 def suppress(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.ndarray:
     """Pool each step's n best (box, class) pairs and suppress them, as the NMS kernel does.
 
     boxes (steps, n, 5) and scores (steps, n, classes) give rows (survivors, 7), best first.
     """
-    check_finite(boxes, scores)
+    if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
+        return np.full((1, 7), np.nan, np.float32)  # as from the kernel; `to_detections` refuses it
+    threshold = min(settings.score, settings.manifest.score)  # crowding is judged at the model's own threshold
     classes = scores.shape[2]
     flat = scores.reshape(min(settings.groups, len(scores)), -1)
     count = flat.shape[1] // classes
     chosen = []
     for step, pairs in enumerate(flat):
         # A box can only be suppressed by a better one, so the threshold may come first.
-        floor = max(settings.score, np.partition(pairs, -count)[-count])
+        floor = max(threshold, np.partition(pairs, -count)[-count])
         passed = np.flatnonzero(pairs >= floor)
         chosen.append(step * len(pairs) + passed[np.argsort(-pairs[passed], kind="stable")[:count]])
     pair = np.concatenate(chosen)
     rows = np.column_stack([boxes.reshape(-1, 5)[pair // classes], flat.ravel()[pair], pair % classes])
     return rows[nms(rows[:, :5], rows[:, 5], settings.manifest.nms, rows[:, 6])].astype(np.float32)
-
-
-def suppress_each(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> list[np.ndarray]:
-    """`suppress` for every image of a batch."""
-    return [suppress(*image, settings) for image in zip(boxes, scores, strict=True)]
 
 
 def _clip(boxes: np.ndarray, rule: str, size: np.ndarray) -> np.ndarray:
@@ -48,12 +40,22 @@ def _clip(boxes: np.ndarray, rule: str, size: np.ndarray) -> np.ndarray:
     return np.logical_or((boxes[:, 2:4] > 0).all(1), rule == "none")
 
 
-def to_detections(rows: np.ndarray, image: np.ndarray, settings: Settings) -> Detections:
-    """Apply the score threshold and return to the original image's pixels."""
+def one_class_each(found: Detections, settings: Settings) -> Detections:
+    """For a model that gives an object one class, drop what lies on a better detection of another."""
+    threshold = settings.manifest.cross_class_nms
+    if threshold is None or len(np.unique(found.labels)) < 2:
+        return found
+    kept = nms(found.boxes, found.scores, threshold)
+    return Detections(found.boxes[kept], found.scores[kept], found.labels[kept], found.classes)
+
+
+def to_detections(rows: np.ndarray, shape: tuple[int, ...], settings: Settings) -> Detections:
+    """Apply the score threshold, and return to the pixels of the original image, which has this `shape`."""
+    if not np.isfinite(rows).all():
+        raise DiffdetError("the model's output is not finite; if it ran in FP16, run 'diffdet calibrate' or use fp32")
     rows, manifest = rows[rows[:, 5] >= settings.score], settings.manifest
-    size = np.array(image.shape[1::-1])
-    rows[:, :4] *= np.tile(size / manifest.resize.scaled(image.shape)[::-1], 2)
+    size = np.array(shape[1::-1])
+    rows[:, :4] *= np.tile(size / manifest.resize.scaled(shape)[::-1], 2)
     rows = rows[_clip(rows, manifest.clip, size)]
-    if manifest.cross_class_nms is not None:
-        rows = rows[nms(rows[:, :5], rows[:, 5], manifest.cross_class_nms)]
-    return Detections(le90(rows[:, :5]), rows[:, 5].copy(), rows[:, 6].astype(np.int64), manifest.classes)
+    found = Detections(le90(rows[:, :5]), rows[:, 5].copy(), rows[:, 6].astype(np.int64), manifest.classes)
+    return one_class_each(found, settings)

@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypedDict
 
 import numpy as np
@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 from ..data.levels import Reading
 from ..errors import DiffdetError, check_whole
 from ..geometry.diffusion import TIMESTEPS, ddim_coefficients
-from ..geometry.tiles import Tiling, check_tiles, default_tile
-from ..plugins.native import MAX_CANDIDATES
+from ..geometry.resize import Resize
+from ..geometry.tiles import Tiling, check_tiles
+from ..plugins.kernels import MAX_CANDIDATES
 from . import ENSEMBLES
-from .bundle import Manifest
+from .bundle.manifest import MAX_BOXES, MAX_STEPS, Manifest
 
-MAX_STEPS, MAX_BOXES = 100, 10_000
-SCORE = 0.3
+_READING = tuple(choice.name for choice in fields(Reading))
 
 
 class Options(TypedDict, total=False):
@@ -27,7 +27,7 @@ class Options(TypedDict, total=False):
     steps: int | None
     """DDIM steps; by default the bundle's."""
     boxes: int | None
-    """Noisy boxes per image or tile; by default the bundle's."""
+    """Noisy boxes per image or tile; by default the bundle's, and more for a large or crowded image."""
     seed: int | None
     """Of the noise, which is the same for every image; by default 0."""
     score: float | None
@@ -44,10 +44,23 @@ class Options(TypedDict, total=False):
     """One band or three, counted from 1, to take as grey or as red, green and blue."""
     levels: Sequence[float] | None
     """The values that become 0 and 255; by default measured, for an image of more than 8 bits."""
+    encoding: str | None
+    """What a deep image's values are: "linear", "power" or "decibels"; by default judged from them."""
 
 
-AS_IT_IS: Options = {"tile": 0, "overlap": None, "bands": None, "levels": None}
-"""For a tile that has been cut and read already."""
+@functools.lru_cache(8)
+def _seeded_noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+    """The same array for the same request, by which a GPU knows that it has this noise already."""
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def boxes_for(manifest: Manifest, canvas: tuple[int, int]) -> int:
+    """The default boxes on a canvas (h, w): the bundle's for each tile's worth of area, so only a few counts occur."""
+    rule = manifest.resize
+    if manifest.fixed_boxes or not rule.tile:
+        return manifest.boxes
+    tiles = max(1, round(canvas[0] * canvas[1] / rule.tile_side**2))
+    return min(MAX_BOXES, manifest.boxes * tiles)
 
 
 @dataclass(frozen=True)
@@ -64,23 +77,23 @@ class Settings:
     tile: int | None = None
     overlap: int | None = None
     reading: Reading = field(default_factory=Reading)
+    follows_image: bool = False  # nobody chose `boxes`, so a large image gets more, and a crowded one is split
 
     @classmethod
     def of(cls, manifest: Manifest, options: Options) -> "Settings":
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"there is no option {min(unknown)!r}; choose from {', '.join(Options.__annotations__)}")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        first = np.array(given.pop("noise"), np.float32, ndmin=1) if "noise" in given else None
-        reading = Reading(
-            **{name: tuple(np.ravel(given.pop(name)).tolist()) for name in {"bands", "levels"} & set(given)}
-        )
-        check_tiles(tile := given.get("tile"), given.get("overlap"), rule := manifest.resize)
-        # A larger tile than the model's own holds more objects, and gets as many more boxes.
-        area = max(1, min(tile or 0, rule.long_side) / rule.tile_side) ** 2 if rule.tile else 1
-        boxes = min(MAX_BOXES, round(manifest.boxes * area)) if first is None else len(first)
-        given = {"steps": manifest.steps, "boxes": boxes, "ensemble": manifest.ensemble, **given}
-        given.setdefault("score", manifest.score)
-        return cls(manifest, first_draw=first, reading=reading, **given)
+        chosen = {name: given.pop(name) for name in _READING if name in given}
+        for name in chosen.keys() & {"bands", "levels"}:
+            chosen[name] = tuple(np.ravel(chosen[name]).tolist())
+        if "noise" in given:
+            given["first_draw"] = np.array(given.pop("noise"), np.float32, ndmin=1)
+            given.setdefault("boxes", len(given["first_draw"]))
+        check_tiles(given.get("tile"), given.get("overlap"), manifest.resize)
+        follows_image = "boxes" not in given and not manifest.fixed_boxes
+        defaults = {name: getattr(manifest, name) for name in ("steps", "boxes", "ensemble", "score")}
+        return cls(manifest, reading=Reading(**chosen), follows_image=follows_image, **{**defaults, **given})
 
     def __post_init__(self) -> None:
         check_whole("steps", self.steps, 1, MAX_STEPS)
@@ -102,8 +115,17 @@ class Settings:
         return f"steps {self.steps}, boxes {self.boxes}, seed {self.seed}, ensemble {self.ensemble}"
 
     def tiling(self, shape: tuple[int, ...]) -> Tiling:
-        usual = default_tile(shape, self.manifest.resize, self.manifest.upright)
-        return Tiling.of(shape, usual if self.tile is None else self.tile, self.overlap)
+        return Tiling.for_model(shape, self.manifest.resize, self.manifest.upright, self.tile, self.overlap)
+
+    def for_tile(self, shape: tuple[int, ...]) -> "Settings":
+        """These settings with the boxes that a tile of this shape gets."""
+        if not self.follows_image:
+            return self
+        boxes = boxes_for(self.manifest, self.manifest.resize.canvas(shape))
+        return replace(self, boxes=min(boxes, MAX_CANDIDATES // self.pooled_steps))
+
+    def with_resize(self, rule: Resize) -> "Settings":
+        return replace(self, manifest=replace(self.manifest, resize=rule))
 
     @property
     def pooled_steps(self) -> int:
@@ -118,11 +140,10 @@ class Settings:
     @functools.cached_property
     def noise(self) -> np.ndarray:
         """(steps + 1, boxes, ...). Every image gets the same, so its result cannot depend on its neighbours."""
-        shape = (self.steps + 1, self.boxes, *self.manifest.state_shape)
-        noise = np.random.default_rng(self.seed).standard_normal(shape, np.float32)
-        if self.first_draw is not None:
-            noise[0] = self.first_draw
-        return noise
+        noise = _seeded_noise(self.seed, (self.steps + 1, self.boxes, *self.manifest.state_shape))
+        if self.first_draw is None:
+            return noise
+        return np.concatenate([self.first_draw[None], noise[1:]])
 
     @functools.cached_property
     def coefficients(self) -> np.ndarray:

@@ -8,21 +8,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from diffdet.engine.bundle import Bundle
-from diffdet.engine.calibrated import Variant
-from diffdet.engine.sampling import Shape
-from diffdet.engine.tensorrt.lowering import input_shapes, lower
-from diffdet.plugins.native import LIBRARY
+from diffdet.engine.backends.interface import Shape
+from diffdet.engine.bundle import Bundle, Variant
+from diffdet.engine.graphs.editing import serialise
+from diffdet.engine.graphs.lowering import at_precision, input_shapes
+from diffdet.engine.graphs.pooling import use_plugin
+from diffdet.plugins.plugin import LIBRARY
 
 options = sys.argv[1:]
 bundle = Bundle.open(options.pop(0) if options and not options[0].startswith("-") else None)
 variant = Variant(bundle, "fp16")
-# Without the function bodies, the parser has to take the plugin for each pooling node.
-head = lower(variant.graph("head"), "fp16", plugins=True, wide=variant.wide("head"))
+head = at_precision(variant.graphs(), "fp16", variant.wide)["head"]
+use_plugin(head)  # without the function bodies, the parser has to take the plugin for each pooling node
 shapes = input_shapes(head, Shape(batch=1, height=512, width=640, boxes=bundle.manifest.boxes))
 sizes = ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
 
 with tempfile.TemporaryDirectory() as folder:
-    (graph := Path(folder, "head.onnx")).write_bytes(head.SerializeToString())
+    (graph := Path(folder, "head.onnx")).write_bytes(serialise(head))
     command = ["trtexec", f"--onnx={graph}", "--stronglyTyped", f"--dynamicPlugins={LIBRARY}", f"--shapes={sizes}"]
     sys.exit(subprocess.run([*command, *options]).returncode)

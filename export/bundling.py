@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
-from ..engine import probe
+from ..engine.backends.onnxruntime import OnnxRuntimeBackend
+from ..engine.backends.torch import TorchBackend
 from ..engine.bundle import GRAPHS, PROBE, WEIGHTS, Bundle, Manifest
-from ..engine.onnxruntime_backend import OnnxRuntimeBackend
-from ..engine.torch_backend import TorchBackend
+from ..engine.checks import probe
+from ..engine.graphs.cpu import for_cpu
 from ..errors import DiffdetError
 from ..geometry.diffusion import TIMESTEPS
 from ..models.base import Model
@@ -33,6 +34,7 @@ def describe(model: Model) -> Manifest:
         joint_top=spec.family == DIFFUSIONDET_O,
         clip=_CLIPPING.get(spec.family, "none"),
         files={},
+        ensemble=spec.ensemble,
         score=spec.score,
         cross_class_nms=spec.cross_class_nms,
     )
@@ -50,8 +52,8 @@ def export_model(model: Model, out: Path, half_weights: bool = False, with_graph
         from .graphs import export_graphs  # needs the ONNX tools, which a bundle for the torch back end does not
 
         graphs = export_graphs(simplify(model), half_weights)
-        probe.check(OnnxRuntimeBackend(*graphs), files[PROBE], "fp32", "the exported model")
-        files |= zip(GRAPHS.values(), graphs, strict=True)
+        probe.check(OnnxRuntimeBackend.of(for_cpu(graphs)), files[PROBE], "fp32", "the exported model")
+        files |= {GRAPHS[name]: graph for name, graph in graphs.items()}
     return Bundle.write(out, manifest, files)
 
 

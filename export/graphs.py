@@ -1,29 +1,35 @@
 """The backbone and head graphs."""
 
 import onnx
+import onnx_ir as ir
 import torch
-from onnx import helper
 from torch import Tensor
 
-from ..engine.half import narrow
-from ..engine.sampling import Step
+from ..engine.backends.interface import Step
+from ..engine.graphs.editing import FLOAT, add_cast, inputs_of, name_of, tidy
+from ..engine.graphs.half import LAYERS, half_weight
 from ..errors import DiffdetError
 from ..models.base import Model
-from .functions import attach_bodies
 from .operators import unsupported
+from .roi_align.functions import attach_bodies
 from .tracing import Axes, trace
 
 _BATCH = {0: "batch"}
 _BOXES = {0: "batch", 1: "boxes"}
 
 
-def _store_as_half(graph: onnx.GraphProto) -> None:
+def _stored_as_half(exported: onnx.ModelProto) -> onnx.ModelProto:
     """Keep matrices and filters in FP16, behind a Cast that runtimes fold when they load the graph."""
-    weights = {node.input[1] for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul")}
-    for tensor in (tensor for tensor in graph.initializer if tensor.name in weights):
-        cast = helper.make_node("Cast", [f"{tensor.name}.stored"], [tensor.name], to=onnx.TensorProto.FLOAT)
-        tensor.CopyFrom(narrow(tensor, cast.input[0]))
-        graph.node.insert(0, cast)
+    model = ir.from_proto(exported)
+    graph = model.graph
+    for weight in dict.fromkeys(inputs_of(node)[1] for node in graph if node.op_type in LAYERS):
+        if weight.is_initializer():
+            name = name_of(weight)
+            stored = half_weight(graph, weight, f"{name}.stored")
+            del graph.initializers[name]
+            weight.replace_all_uses_with(add_cast(graph, stored, FLOAT, name))
+    tidy(model)
+    return ir.to_proto(model)
 
 
 def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
@@ -35,7 +41,7 @@ def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
             f"the model needs {', '.join(strangers)}, which TensorRT 10.3 may lack; use another backbone"
         )
     if half_weights:
-        _store_as_half(model.graph)
+        model = _stored_as_half(model)
     onnx.checker.check_model(model)
     return model.SerializeToString()
 
@@ -77,6 +83,6 @@ def export_head(model: Model, half_weights: bool = False) -> bytes:
     return _finish(head, half_weights)
 
 
-def export_graphs(model: Model, half_weights: bool = False) -> tuple[bytes, bytes]:
+def export_graphs(model: Model, half_weights: bool = False) -> dict[str, bytes]:
     """The graphs of a model in eval mode."""
-    return export_backbone(model, half_weights), export_head(model, half_weights)
+    return {"backbone": export_backbone(model, half_weights), "head": export_head(model, half_weights)}

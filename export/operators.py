@@ -6,7 +6,7 @@ Each of these is in onnx-tensorrt's table of supported operators for TensorRT 10
 
 import onnx
 
-from ..engine.tensorrt.lowering import DENSE
+from ..engine.graphs.pooling import dense_form
 
 ALLOWED = frozenset(
     """
@@ -21,7 +21,7 @@ ALLOWED = frozenset(
 
 
 def unsupported(model: onnx.ModelProto) -> list[str]:
-    """A twin that only a CPU calls does not count."""
-    called = {node.op_type + suffix for node in model.graph.node for suffix in ("", DENSE)}
+    """A form of pooling that only a CPU calls does not count."""
+    called = {name for node in model.graph.node for name in (node.op_type, dense_form(node.op_type))}
     nodes = [*model.graph.node, *(node for own in model.functions if own.name in called for node in own.node)]
     return sorted({node.op_type for node in nodes if not node.domain} - ALLOWED)

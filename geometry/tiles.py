@@ -50,6 +50,13 @@ class Tiling:
         tile = tile or max(shape[:2])
         return cls(*shape[:2], tile, round(tile * _DOTA_OVERLAP / _DOTA_TILE) if overlap is None else overlap)  # type: ignore[call-arg]
 
+    @classmethod
+    def for_model(
+        cls, shape: tuple[int, ...], rule: Resize, upright: bool, tile: int | None, overlap: int | None
+    ) -> "Tiling":
+        """The tiles that a user chose, or with None those that the model needs."""
+        return cls.of(shape, default_tile(shape, rule, upright) if tile is None else tile, overlap)
+
     def _count(self, length: int) -> int:
         return 1 if length <= self.tile else math.ceil((length - self.overlap) / (self.tile - self.overlap))
 

@@ -102,7 +102,7 @@ def _fuse_resnet(body: nn.Module) -> None:
 
 
 def fuse(model: Model) -> Model:
-    """Use the native kernels, in place. In FP32 only pooling changes."""
+    """Use our kernels, in place. In FP32 only pooling changes."""
     model.pooling_type, stage = KernelPooling, model.spec.stage
     if model.pyramid.dtype != torch.float16 or stage.width % 8:
         return model

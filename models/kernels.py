@@ -1,16 +1,17 @@
-"""The native kernels as functions of tensors. Maps are NCHW in channels-last memory, and FP16."""
+"""Our CUDA kernels as functions of tensors. Maps are NCHW in channels-last memory, and FP16."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..plugins import native
-from .spec import PoolSpec
+from ..plugins.kernels import Kernel, MaxPool, Merge, Norm, PoolSpec, RoiAlign, StemInput
 
 
-def _run(kernel: native.Kernel, on: Tensor) -> None:
-    kernel.run(torch.cuda.current_stream().cuda_stream if on.is_cuda else None)
+def _launch(kernel: Kernel) -> None:
+    from ..plugins.loader import launch  # needs cuda-bindings, which a CPU does not
+
+    launch(kernel, torch.cuda.current_stream().cuda_stream)
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -22,14 +23,13 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
-    """`pooling.roi_align`, of (batch, h, w, c) maps in FP16 or FP32. On a CPU it runs the kernel's host twin."""
+    """`pooling.roi_align`, of (batch, h, w, c) maps in FP16 or FP32."""
     maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
     (batch, count, _), channels = boxes.shape, maps[0].shape[3]
     output = maps[0].new_empty(batch, count, spec.bins**2, channels)
-    levels = (native.Level(m.data_ptr(), *m.shape[1:3], stride) for m, stride in zip(maps, spec.strides, strict=True))
+    levels = [(level.data_ptr(), level.shape) for level in maps]
     half = {torch.float16: True, torch.float32: False}[output.dtype]
-    settings = len(maps), batch, count, channels, spec.bins, spec.samples, half, spec.orientations, spec.finest
-    _run(native.RoiAlign(native.Levels(*levels), boxes.data_ptr(), output.data_ptr(), *settings), boxes)
+    _launch(RoiAlign.of(spec, levels, boxes.data_ptr(), count, output.data_ptr(), half))
     return output
 
 
@@ -37,16 +37,14 @@ def norm(x: Tensor, residual: Tensor | None, layer: nn.LayerNorm, relu: bool) ->
     """LayerNorm(x + residual), and perhaps ReLU."""
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()
     output, width = torch.empty_like(x), x.shape[-1]
-    _run(
-        native.Norm(*map(_address, (x, residual, layer.weight, layer.bias, output)), x.numel() // width, width, relu), x
-    )
+    _launch(Norm(*map(_address, (x, residual, layer.weight, layer.bias, output)), x.numel() // width, width, relu))
     return output
 
 
 def merge(x: Tensor, bias: Tensor, coarser: Tensor | None) -> Tensor:
     """Add a bias and a map of half the size, enlarged. This may overwrite `x`."""
     x, coarser = _channels_last(x), None if coarser is None else _channels_last(coarser)
-    _run(native.Merge(*map(_address, (x, bias, coarser)), *x.shape), x)
+    _launch(Merge(*map(_address, (x, bias, coarser)), *x.shape))
     return x
 
 
@@ -54,7 +52,7 @@ def max_pool(x: Tensor) -> Tensor:
     """3 x 3, with a stride of 2 and a padding of 1."""
     x, (batch, channels, height, width) = _channels_last(x), x.shape
     output = x.new_empty(batch, height // 2, width // 2, channels)
-    _run(native.MaxPool(x.data_ptr(), output.data_ptr(), *x.shape), x)
+    _launch(MaxPool(x.data_ptr(), output.data_ptr(), *x.shape))
     return output.permute(0, 3, 1, 2)
 
 
@@ -62,5 +60,5 @@ def stem_input(image: Tensor, size: Tensor, mean: Tensor, deviation: Tensor) -> 
     """Normalised pixels as 2 x 2 blocks of 16 channels, padded by two blocks before and one after."""
     image, size, (batch, height, width, _) = image.contiguous(), size.contiguous(), image.shape
     output = image.new_empty(batch, height // 2 + 3, width // 2 + 3, 16, dtype=torch.float16)
-    _run(native.StemInput(*map(_address, (image, size, mean, deviation, output)), batch, height, width), image)
+    _launch(StemInput(*map(_address, (image, size, mean, deviation, output)), batch, height, width))
     return output.permute(0, 3, 1, 2)

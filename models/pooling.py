@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..plugins import native
+from ..plugins import plugin
+from ..plugins.kernels import MAX_SAMPLES
 from .spec import PoolSpec
 
-ONNX_DOMAIN = "diffdet"
+ONNX_DOMAIN = plugin.NAMESPACE
 
 
 def box_levels(boxes: Tensor, spec: PoolSpec) -> Tensor:
@@ -55,7 +56,7 @@ def place(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec)
 
 def adaptive_samples(sides: Tensor, spec: PoolSpec) -> Tensor:
     """Samples per bin along sides that are given in cells."""
-    return (sides / spec.bins).ceil().clamp(max=native.MAX_SAMPLES)
+    return (sides / spec.bins).ceil().clamp(max=MAX_SAMPLES)
 
 
 def align_orientation(pooled: Tensor, boxes: Tensor, spec: PoolSpec) -> Tensor:
@@ -135,7 +136,7 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
     """
     if torch.onnx.is_in_onnx_export():
         return torch.onnx.ops.symbolic(
-            f"{ONNX_DOMAIN}::{native.ROI_ALIGN_PLUGIN}",
+            f"{ONNX_DOMAIN}::{plugin.NAME}",
             [boxes, *maps],
             {**asdict(spec), "strides": list(spec.strides)},
             dtype=maps[0].dtype,

@@ -4,20 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..geometry.resize import Resize
+from ..plugins.kernels import PoolSpec
 
 REDIFFDET, BASELINE = "rediffdet", "rediffdet-baseline"
 DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O = "diffusiondet", "diffusiondet-mmdet", "diffusiondet-o"
-
-
-@dataclass(frozen=True)
-class PoolSpec:
-    """Multi-level RoIAlign."""
-
-    strides: tuple[int, ...] = (4, 8, 16, 32)
-    bins: int = 7  # per axis
-    samples: int = 2  # per bin and axis; 0 is adaptive, about one per cell
-    finest: float = 56.0  # a box leaves the first level when sqrt(w * h) reaches twice this
-    orientations: int = 1  # 8 is RiRoIAlign, for channels that come in fields of 8 rotations
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,7 @@ class ModelSpec:
     classes: tuple[str, ...] = ()
     family: str = REDIFFDET
     backbone: str = "resnet50"
-    pool: PoolSpec = PoolSpec()
+    pool: PoolSpec = PoolSpec()  # noqa: RUF009  it is frozen
     stage: StageSpec = StageSpec()
     stages: int = 4
     signal_scale: float = 2.0

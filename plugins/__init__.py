@@ -1,1 +1,1 @@
-"""CUDA kernels, their TensorRT plugins and the Python loader."""
+"""The CUDA kernels, their NVRTC loader, and the TensorRT plugin."""

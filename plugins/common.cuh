@@ -1,29 +1,22 @@
 // What every kernel shares.
 #pragma once
 
-#include <cuda_runtime.h>
+#include "arguments.h"
 
-#include <cmath>
-#include <cstdint>
-
-#include "diffdet.h"
-
-#define DIFFDET_SHARED __host__ __device__ __forceinline__
+#define DIFFDET_DEVICE __device__ __forceinline__
+#define DIFFDET_KERNEL extern "C" __global__ void
 
 namespace diffdet {
+
+using Byte = unsigned char;
 
 struct Box {
   float cx, cy, w, h, angle;
 };
 
 // NaN becomes `low`, so that a broken box never turns into a wild address.
-DIFFDET_SHARED float clamp(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
+DIFFDET_DEVICE float clamp(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
 
-DIFFDET_SHARED constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
-
-inline const char* launch_failure() {
-  const cudaError_t status = cudaGetLastError();
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
-}
+__host__ DIFFDET_DEVICE constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 }  // namespace diffdet

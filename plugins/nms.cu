@@ -1,19 +1,12 @@
 // The ensemble and per-class rotated NMS, in four launches whose sizes do not depend on the data:
 // select each step's best pairs, sort them, compare all pairs, and sweep the comparisons.
-#include <algorithm>
-#include <cstring>
-#include <functional>
-#include <vector>
-
 #include "overlap.cuh"
 
 namespace diffdet {
-namespace {
 
 using Key = unsigned long long;  // the score's bits, then the pair's index reversed: larger is better
-using Word = uint32_t;           // one bit for each of 32 candidates
+using Word = unsigned;           // one bit for each of 32 candidates
 constexpr int kWide = 1024;      // threads of the kernels that run as one block per job
-constexpr int kWarps = 8;        // of those that give a warp to each candidate
 constexpr Word kAll = 0xffffffffu;
 
 struct Detection {
@@ -21,37 +14,33 @@ struct Detection {
   float score, label;
 };
 
-DIFFDET_SHARED int candidates(const DiffdetNms& args) { return args.steps * args.boxes_per_step; }
-DIFFDET_SHARED int words(const DiffdetNms& args) { return divide_up(candidates(args), 32); }
-DIFFDET_SHARED int pairs_per_step(const DiffdetNms& args) { return args.boxes_per_step * args.classes; }
+DIFFDET_DEVICE int candidates(const DiffdetNms& args) { return args.steps * args.boxes_per_step; }
+DIFFDET_DEVICE int words(const DiffdetNms& args) { return divide_up(candidates(args), 32); }
+DIFFDET_DEVICE int pairs_per_step(const DiffdetNms& args) { return args.boxes_per_step * args.classes; }
 
-DIFFDET_SHARED const float* scores_of(const DiffdetNms& args, int image) {
+DIFFDET_DEVICE const float* scores_of(const DiffdetNms& args, int image) {
   return args.scores + size_t(image) * args.steps * pairs_per_step(args);
 }
 
-DIFFDET_SHARED Detection* detections_of(const DiffdetNms& args, int image) {
+DIFFDET_DEVICE Detection* detections_of(const DiffdetNms& args, int image) {
   return reinterpret_cast<Detection*>(args.detections) + size_t(image) * candidates(args);
 }
 
 // Floats that are not negative sort as their bits do. NaN sorts first, so the caller sees it.
-DIFFDET_SHARED Key key_of(const float* scores, uint32_t pair) {
-  uint32_t bits;
-  memcpy(&bits, scores + pair, sizeof bits);
-  return Key(bits) << 32 | ~pair;
-}
+DIFFDET_DEVICE Key key_of(const float* scores, unsigned pair) { return Key(__float_as_uint(scores[pair])) << 32 | ~pair; }
 
-DIFFDET_SHARED Detection unpack(const DiffdetNms& args, int image, Key key) {
-  const uint32_t pair = ~uint32_t(key);
+DIFFDET_DEVICE Detection unpack(const DiffdetNms& args, int image, Key key) {
+  const unsigned pair = ~unsigned(key);
   const Box* boxes = reinterpret_cast<const Box*>(args.boxes) + size_t(image) * candidates(args);
   return {boxes[pair / args.classes], scores_of(args, image)[pair], float(pair % args.classes)};
 }
 
-DIFFDET_SHARED bool suppresses(const Detection& better, const Detection& worse, float threshold) {
+DIFFDET_DEVICE bool suppresses(const Detection& better, const Detection& worse, float threshold) {
   return better.label == worse.label && iou(better.box, worse.box) > threshold;
 }
 
 // Radix select, a byte at a time from the top. Keys are distinct, so exactly enough are taken.
-__global__ void __launch_bounds__(kWide) select_kernel(const DiffdetNms args, Key* keys) {
+DIFFDET_KERNEL __launch_bounds__(kWide) diffdet_nms_select(const DiffdetNms args) {
   __shared__ int histogram[256], wanted, taken;
   __shared__ Key lowest;
   __shared__ bool settled;
@@ -85,16 +74,16 @@ __global__ void __launch_bounds__(kWide) select_kernel(const DiffdetNms args, Ke
     }
     __syncthreads();
   }
-  keys += size_t(blockIdx.y) * candidates(args) + blockIdx.x * args.boxes_per_step;
+  Key* keys = args.keys + size_t(blockIdx.y) * candidates(args) + blockIdx.x * args.boxes_per_step;
   for (int pair = first + threadIdx.x; pair < end; pair += kWide)
     if (const Key key = key_of(scores, pair); key >= lowest) keys[atomicAdd(&taken, 1)] = key;
 }
 
-// A candidate's place is the number of better keys.
-__global__ void sort_kernel(const DiffdetNms args, const Key* keys) {
-  const int count = candidates(args), index = blockIdx.x * kWarps + threadIdx.y;
+// A warp to a candidate, whose place is the number of better keys.
+DIFFDET_KERNEL diffdet_nms_sort(const DiffdetNms args) {
+  const int count = candidates(args), index = blockIdx.x * blockDim.y + threadIdx.y;
   if (index >= count) return;
-  keys += size_t(blockIdx.y) * count;
+  const Key* keys = args.keys + size_t(blockIdx.y) * count;
   const Key key = keys[index];
   int place = 0;
   for (int other = threadIdx.x; other < count; other += 32) place += keys[other] > key;
@@ -104,21 +93,21 @@ __global__ void sort_kernel(const DiffdetNms args, const Key* keys) {
 
 // Bit j of masks[word][row] says whether candidate 32 * word + j is better than `row` and would
 // suppress it. Words past the row's own are never written or read.
-__global__ void compare_kernel(const DiffdetNms args, Word* masks) {
-  const int count = candidates(args), row = blockIdx.x * kWarps + threadIdx.y, word = blockIdx.y;
+DIFFDET_KERNEL diffdet_nms_compare(const DiffdetNms args) {
+  const int count = candidates(args), row = blockIdx.x * blockDim.y + threadIdx.y, word = blockIdx.y;
   if (row >= count || word > row / 32) return;
   const Detection* sorted = detections_of(args, blockIdx.z);
   const int other = 32 * word + threadIdx.x;
   const Word bits = __ballot_sync(kAll, other < row && suppresses(sorted[other], sorted[row], args.threshold));
-  if (threadIdx.x == 0) masks[(size_t(blockIdx.z) * words(args) + word) * count + row] = bits;
+  if (threadIdx.x == 0) args.masks[(size_t(blockIdx.z) * words(args) + word) * count + row] = bits;
 }
 
 // Greedy suppression is the one fixed point of "a row lives unless a better living row beats it".
 // A block iterates to it for 1024 rows at a time, which takes as many rounds as the longest chain.
-__global__ void __launch_bounds__(kWide) sweep_kernel(const DiffdetNms args, const Word* masks) {
+DIFFDET_KERNEL __launch_bounds__(kWide) diffdet_nms_sweep(const DiffdetNms args) {
   __shared__ Word alive[DIFFDET_MAX_CANDIDATES / 32];
   const int count = candidates(args);
-  masks += size_t(blockIdx.x) * words(args) * count;
+  const Word* masks = args.masks + size_t(blockIdx.x) * words(args) * count;
   for (int first = 0; first < count; first += kWide) {
     const int row = first + threadIdx.x, first_word = first / 32;
     const bool leader = threadIdx.x % 32 == 0;
@@ -143,57 +132,4 @@ __global__ void __launch_bounds__(kWide) sweep_kernel(const DiffdetNms args, con
   }
 }
 
-const char* invalid(const DiffdetNms& args) {
-  if (args.steps < 1 || args.batch < 1 || args.boxes_per_step < 1 || args.classes < 1) return "every count must be positive";
-  const long long count = 1LL * args.steps * args.boxes_per_step;
-  if (count > DIFFDET_MAX_CANDIDATES) return "steps times boxes must not exceed 65536";
-  return count * args.classes > INT32_MAX - kWide ? "there are too many (box, class) pairs" : nullptr;
-}
-
-}  // namespace
 }  // namespace diffdet
-
-using namespace diffdet;
-
-size_t diffdet_nms_workspace(const DiffdetNms* args) {
-  return size_t(args->batch) * candidates(*args) * (sizeof(Key) + words(*args) * sizeof(Word));
-}
-
-const char* diffdet_nms(const DiffdetNms* args, void* stream_handle) {
-  if (const char* failure = invalid(*args)) return failure;
-  const auto stream = static_cast<cudaStream_t>(stream_handle);
-  auto* keys = static_cast<Key*>(args->workspace);
-  auto* masks = reinterpret_cast<Word*>(keys + size_t(args->batch) * candidates(*args));
-  const int groups = divide_up(candidates(*args), kWarps);
-  select_kernel<<<dim3(args->steps, args->batch), kWide, 0, stream>>>(*args, keys);
-  sort_kernel<<<dim3(groups, args->batch), dim3(32, kWarps), 0, stream>>>(*args, keys);
-  compare_kernel<<<dim3(groups, words(*args), args->batch), dim3(32, kWarps), 0, stream>>>(*args, masks);
-  sweep_kernel<<<args->batch, kWide, 0, stream>>>(*args, masks);
-  return launch_failure();
-}
-
-const char* diffdet_nms_host(const DiffdetNms* args) {
-  if (const char* failure = invalid(*args)) return failure;
-  const int pairs = pairs_per_step(*args);
-  for (int image = 0; image < args->batch; ++image) {
-    std::vector<Key> keys, step_keys(pairs);
-    for (int step = 0; step < args->steps; ++step) {
-      for (int i = 0; i < pairs; ++i) step_keys[i] = key_of(scores_of(*args, image), step * pairs + i);
-      const auto last = step_keys.begin() + args->boxes_per_step;
-      std::nth_element(step_keys.begin(), last, step_keys.end(), std::greater<>());
-      keys.insert(keys.end(), step_keys.begin(), last);
-    }
-    std::sort(keys.begin(), keys.end(), std::greater<>());
-    Detection* sorted = detections_of(*args, image);
-    for (size_t row = 0; row < keys.size(); ++row) {
-      sorted[row] = unpack(*args, image, keys[row]);
-      const auto beats = [&](const Detection& better) { return suppresses(better, sorted[row], args->threshold); };
-      if (std::any_of(sorted, sorted + row, beats)) sorted[row].label = -1;
-    }
-  }
-  return nullptr;
-}
-
-void diffdet_iou_host(const float* a, const float* b, float* result, int count) {
-  for (int i = 0; i < count; ++i) result[i] = iou(reinterpret_cast<const Box*>(a)[i], reinterpret_cast<const Box*>(b)[i]);
-}

@@ -6,12 +6,12 @@
 namespace diffdet {
 
 // How far from `from` to `to` the value `at` lies, within [0, 1].
-DIFFDET_SHARED float fraction(float at, float from, float to) {
+DIFFDET_DEVICE float fraction(float at, float from, float to) {
   return clamp((at - from) / (fabsf(to - from) > 1e-9f ? to - from : 1.0f), 0, 1);
 }
 
 // The integral of clamp(x) d clamp(y) along one edge.
-DIFFDET_SHARED float clamped_edge(float x0, float y0, float x1, float y1, float half_w, float half_h) {
+DIFFDET_DEVICE float clamped_edge(float x0, float y0, float x1, float y1, float half_w, float half_h) {
   const float top = clamp(y0, -half_h, half_h), bottom = clamp(y1, -half_h, half_h);
   const float start = x0 + (x1 - x0) * fraction(top, y0, y1), end = x0 + (x1 - x0) * fraction(bottom, y0, y1);
   const float first = clamp(start, -half_w, half_w), last = clamp(end, -half_w, half_w);
@@ -19,13 +19,13 @@ DIFFDET_SHARED float clamped_edge(float x0, float y0, float x1, float y1, float 
   return (last + (first - last) * middle) * (bottom - top);
 }
 
-DIFFDET_SHARED bool may_overlap(const Box& a, const Box& b) {
+DIFFDET_DEVICE bool may_overlap(const Box& a, const Box& b) {
   const float dx = a.cx - b.cx, dy = a.cy - b.cy;
   const float reach = (sqrtf(a.w * a.w + a.h * a.h) + sqrtf(b.w * b.w + b.h * b.h)) / 2;
   return dx * dx + dy * dy < reach * reach;
 }
 
-DIFFDET_SHARED float iou(const Box& a, const Box& b) {
+DIFFDET_DEVICE float iou(const Box& a, const Box& b) {
   if (!may_overlap(a, b)) return 0;
   // a's centre and half sides, in b's frame.
   const float dx = a.cx - b.cx, dy = a.cy - b.cy, cos_b = cosf(b.angle), sin_b = sinf(b.angle);

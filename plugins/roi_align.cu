@@ -2,16 +2,15 @@
 #include "roi_align.cuh"
 
 namespace diffdet {
-namespace {
 
-constexpr int kThreads = 256;
+constexpr int kRoiThreads = 256;  // the most in a block; any multiple of 32 works
 
 // A thread sums N channels of one bin. A block covers a few bins of one box, and first works out
 // their samples together, so geometry is computed once per sample however many channels there are.
 template <typename T, int N>
-__global__ void __launch_bounds__(kThreads) roi_align_kernel(const DiffdetRoiAlign args) {
+DIFFDET_DEVICE void pool(const DiffdetRoiAlign& args) {
   __shared__ Roi roi;
-  __shared__ Taps taps[kThreads];
+  __shared__ Taps taps[kRoiThreads];
   if (threadIdx.x == 0) roi = place(args, blockIdx.x);
 
   const int packs = args.channels / N, items = args.bins * args.bins * packs;
@@ -41,53 +40,10 @@ __global__ void __launch_bounds__(kThreads) roi_align_kernel(const DiffdetRoiAli
         finish<T>(sum, args.orientations, roi.angle);
 }
 
-template <typename T, int N>
-struct OnDevice {
-  static const char* run(const DiffdetRoiAlign& args, void* stream) {
-    const int items = args.bins * args.bins * (args.channels / N);
-    const int threads = divide_up(divide_up(items, divide_up(items, kThreads)), 32) * 32;
-    const dim3 grid(args.batch * args.boxes_per_image, divide_up(items, threads));
-    roi_align_kernel<T, N><<<grid, threads, 0, static_cast<cudaStream_t>(stream)>>>(args);
-    return launch_failure();
-  }
-};
+// The grid is (boxes of all images, blocks for each box). Those by fields need 8 n channels at 16-byte addresses.
+DIFFDET_KERNEL __launch_bounds__(kRoiThreads) diffdet_roi_align_half_fields(const DiffdetRoiAlign args) { pool<Half, kField>(args); }
+DIFFDET_KERNEL __launch_bounds__(kRoiThreads) diffdet_roi_align_float_fields(const DiffdetRoiAlign args) { pool<float, kField>(args); }
+DIFFDET_KERNEL __launch_bounds__(kRoiThreads) diffdet_roi_align_half(const DiffdetRoiAlign args) { pool<Half, 1>(args); }
+DIFFDET_KERNEL __launch_bounds__(kRoiThreads) diffdet_roi_align_float(const DiffdetRoiAlign args) { pool<float, 1>(args); }
 
-template <typename T, int N>
-struct OnHost {
-  static const char* run(const DiffdetRoiAlign& args, void*) {
-    const int packs = args.channels / N;
-    auto* output = static_cast<Pack<T, N>*>(args.output);
-    for (int index = 0; index < args.batch * args.boxes_per_image; ++index) {
-      const Roi roi = place(args, index);
-      const auto* cells = static_cast<const Pack<T, N>*>(roi.data) + roi.first_cell * packs;
-      for (int bin = 0; bin < args.bins * args.bins; ++bin)
-        for (int pack = 0; pack < packs; ++pack) {
-          float sum[N] = {};
-          for (int sample = 0; sample < roi.samples(); ++sample)
-            accumulate(sum, locate(roi, args.bins, bin, sample), cells + pack, packs);
-          *output++ = finish<T>(sum, args.orientations, roi.angle);
-        }
-    }
-    return nullptr;
-  }
-};
-
-template <template <typename, int> class Target>
-const char* dispatch(const DiffdetRoiAlign& args, void* stream) {
-  if (const char* failure = invalid(args)) return failure;
-  if (args.batch == 0 || args.boxes_per_image == 0) return nullptr;
-  if (has_fields(args))
-    return args.half ? Target<__half, kField>::run(args, stream) : Target<float, kField>::run(args, stream);
-  return args.half ? Target<__half, 1>::run(args, stream) : Target<float, 1>::run(args, stream);
-}
-
-}  // namespace
 }  // namespace diffdet
-
-const char* diffdet_roi_align(const DiffdetRoiAlign* args, void* stream) {
-  return diffdet::dispatch<diffdet::OnDevice>(*args, stream);
-}
-
-const char* diffdet_roi_align_host(const DiffdetRoiAlign* args) {
-  return diffdet::dispatch<diffdet::OnHost>(*args, nullptr);
-}

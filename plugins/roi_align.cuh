@@ -1,4 +1,4 @@
-// The arithmetic of multi-level rotated RoIAlign, for the host and the device alike.
+// The arithmetic of multi-level rotated RoIAlign.
 #pragma once
 
 #include "pack.cuh"
@@ -12,7 +12,7 @@ struct Roi {
   int height, width, across, down;  // the last two count samples per bin
   float x, y, w, h, cos, sin, angle;
 
-  DIFFDET_SHARED int samples() const { return across * down; }
+  DIFFDET_DEVICE int samples() const { return across * down; }
 };
 
 // One bilinear sample: four cells of the image and their share of the bin.
@@ -21,7 +21,7 @@ struct alignas(16) Taps {
   float weight[4];
 };
 
-DIFFDET_SHARED Roi place(const DiffdetRoiAlign& args, int index) {
+DIFFDET_DEVICE Roi place(const DiffdetRoiAlign& args, int index) {
   const Box box = reinterpret_cast<const Box*>(args.boxes)[index];
   const float scale = sqrtf(box.w * box.h) / args.finest + 1e-6f;
   DiffdetLevel level = args.levels[0];
@@ -47,7 +47,7 @@ DIFFDET_SHARED Roi place(const DiffdetRoiAlign& args, int index) {
 }
 
 // Up to a cell past the edge repeats the edge; beyond that a sample is zero.
-DIFFDET_SHARED Taps locate(const Roi& roi, int bins, int bin, int sample) {
+DIFFDET_DEVICE Taps locate(const Roi& roi, int bins, int bin, int sample) {
   const float u = ((bin % bins + (sample % roi.across + 0.5f) / roi.across) / bins - 0.5f) * roi.w;
   const float v = ((bin / bins + (sample / roi.across + 0.5f) / roi.down) / bins - 0.5f) * roi.h;
   float x = roi.x + u * roi.cos - v * roi.sin;
@@ -66,13 +66,13 @@ DIFFDET_SHARED Taps locate(const Roi& roi, int bins, int bin, int sample) {
 
 // `column` points at the wanted channels of the image's first cell.
 template <typename T, int N>
-DIFFDET_SHARED void accumulate(float (&sum)[N], const Taps& taps, const Pack<T, N>* column, int packs) {
+DIFFDET_DEVICE void accumulate(float (&sum)[N], const Taps& taps, const Pack<T, N>* column, int packs) {
 #pragma unroll
-  for (int tap = 0; tap < 4; ++tap) add(sum, column[uint32_t(taps.cell[tap] * packs)], taps.weight[tap]);
+  for (int tap = 0; tap < 4; ++tap) add(sum, column[unsigned(taps.cell[tap] * packs)], taps.weight[tap]);
 }
 
 // RiRoIAlign: output rotation o reads input rotation o - angle / 45 degrees, cyclically.
-DIFFDET_SHARED void align_orientation(float (&field)[kField], float angle) {
+DIFFDET_DEVICE void align_orientation(float (&field)[kField], float angle) {
   const float turns = -angle * (kField / 6.283185307f), whole = floorf(turns), rest = turns - whole;
   const int shift = int(clamp(whole, -1e6f, 1e6f)) & (kField - 1);
   float moved[kField];
@@ -90,33 +90,10 @@ DIFFDET_SHARED void align_orientation(float (&field)[kField], float angle) {
 }
 
 template <typename T, int N>
-DIFFDET_SHARED Pack<T, N> finish(float (&sum)[N], int orientations, float angle) {
+DIFFDET_DEVICE Pack<T, N> finish(float (&sum)[N], int orientations, float angle) {
   if constexpr (N == kField)
     if (orientations == kField) align_orientation(sum, angle);
   return packed<T>(sum);
-}
-
-// Whether channels can move a field at a time, in 16-byte accesses.
-inline bool has_fields(const DiffdetRoiAlign& args) {
-  uintptr_t addresses = reinterpret_cast<uintptr_t>(args.output);
-  for (int i = 0; i < args.level_count; ++i) addresses |= reinterpret_cast<uintptr_t>(args.levels[i].data);
-  return args.channels % kField == 0 && addresses % 16 == 0;
-}
-
-inline const char* invalid(const DiffdetRoiAlign& args) {
-  if (args.level_count < 1 || args.level_count > DIFFDET_MAX_LEVELS) return "there must be 1 to 6 levels";
-  for (int i = 0; i < args.level_count; ++i)
-    if (args.levels[i].height < 1 || args.levels[i].width < 1 || !(args.levels[i].stride > 0))
-      return "every level needs a positive size and stride";
-  for (int i = 0; i < args.level_count; ++i)
-    if (double(args.levels[i].height) * args.levels[i].width * args.channels > INT32_MAX) return "a level is too large";
-  if (args.batch < 0 || args.boxes_per_image < 0 || args.channels < 1) return "a count is out of range";
-  if (args.bins < 1 || args.bins > 64) return "bins must be 1 to 64";
-  if (args.samples < 0 || args.samples > DIFFDET_MAX_SAMPLES) return "samples must be 0 to 256";
-  if (!(args.finest > 0)) return "finest must be positive";
-  if (args.orientations != 1 && !(args.orientations == kField && has_fields(args)))
-    return "orientations must be 1, or 8 with whole fields of channels at 16-byte addresses";
-  return nullptr;
 }
 
 }  // namespace diffdet

@@ -3,6 +3,7 @@
 // Inputs: FP32 boxes (batch, n, 5), then one FP16 or FP32 map (batch, h, w, c) per stride.
 // Output: (batch, n, bins * bins, c), of the maps' type. Fields are those of DiffdetRoiAlign.
 #include <NvInferRuntime.h>
+#include <NvInferVersion.h>
 
 #include <algorithm>
 #include <array>
@@ -10,7 +11,9 @@
 #include <new>
 #include <string>
 
-#include "diffdet.h"
+#include "roi_align_launch.h"
+
+#define DIFFDET_API extern "C" __attribute__((visibility("default")))
 
 namespace {
 
@@ -137,7 +140,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     args.boxes_per_image = descs[0].dims.d[1];
     args.channels = descs[1].dims.d[3];
     args.half = descs[1].type == DataType::kHALF;
-    return report(diffdet_roi_align(&args, stream));
+    return report(diffdet::launch_roi_align(args, stream));
   }
 
  private:
@@ -162,8 +165,7 @@ class Creator final : public IPluginCreatorV3One {
     Settings settings;
     for (int i = 0; given && i < given->nbFields; ++i)
       if (report(settings.read(given->fields[i]))) return nullptr;
-    const DiffdetRoiAlign no_boxes = settings.arguments();  // only has its settings checked
-    return report(diffdet_roi_align_host(&no_boxes)) ? nullptr : new (std::nothrow) Plugin(settings);
+    return report(diffdet::invalid(settings.arguments())) ? nullptr : new (std::nothrow) Plugin(settings);
   }
 
   const PluginFieldCollection* getFieldNames() noexcept override { return &collection_; }
@@ -177,6 +179,9 @@ class Creator final : public IPluginCreatorV3One {
 };
 
 }  // namespace
+
+// The major version of the TensorRT headers used. The library serves only that version.
+DIFFDET_API int diffdet_tensorrt_major() { return NV_TENSORRT_MAJOR; }
 
 // The entry points of IPluginRegistry::loadLibrary(). Loading the library registers nothing by itself.
 DIFFDET_API void setLoggerFinder(ILoggerFinder* finder) { logger_finder = finder; }

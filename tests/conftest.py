@@ -4,9 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from diffdet.engine import gpu
 from diffdet.engine.bundle import BUILTIN
-from diffdet.plugins import native
+from diffdet.engine.cuda import driver
 from hypothesis import settings
 from support import needs, write_dataset
 
@@ -16,8 +15,20 @@ settings.load_profile("seeded")
 SHARED = Path(os.environ.get("DIFFDET_SHARED", Path(__file__).parents[2] / "shared"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="run the tests over the driver's stand-in, and no others")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The stand-in would pass for a GPU in every other test of its process."""
+    inside = "stand_in" in (collection_path.name, collection_path.parent.name)
+    if collection_path.parent.name == "tests" or inside:
+        return inside != config.getoption("--stand-in") or None
+    return None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not gpu.gpu_name():
+    if item.get_closest_marker("gpu") and not driver.gpu_name():
         pytest.skip("needs a GPU")
 
 
@@ -37,11 +48,12 @@ def ops(shared):
     return dict(np.load(shared / "parity" / "ops.npz"))
 
 
-@pytest.fixture(scope="session")
-def library():
-    if not native.is_built():
-        assert not shutil.which("nvcc"), "nvcc is present, so installing should have built the native library"
-        pytest.skip("needs the native library, which needs nvcc")
+@pytest.fixture
+def simulated_kernels(monkeypatch):
+    """Makes `models.kernels` run the kernels' source under the simulator, on CPU tensors."""
+    from stand_in.libraries import simulate
+
+    monkeypatch.setattr("diffdet.models.kernels._launch", simulate)
 
 
 @pytest.fixture

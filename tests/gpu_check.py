@@ -1,7 +1,7 @@
-"""`make gpu-check`: build the kernels, run every GPU test and time everything, each part by itself.
+"""`make gpu-check`: time the headline jobs, then run every GPU test, each part by itself.
 
-It needs no network and no data, and installs nothing: the package is built into build/gpu-check and
-run from there. Name parts to run only those; the build always runs.
+It needs no network, data, compiler or installation: it runs the package from this tree, and NVRTC compiles the
+kernels. Name parts to run only those.
 """
 
 import os
@@ -11,85 +11,100 @@ import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
-ROOT = Path(__file__).parents[1]
-SITE = ROOT / "build" / "gpu-check" / "site"
-OUT = Path(os.environ.get("OUT", SITE.parent))
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu"]
+ROOT = Path(__file__).resolve().parents[1]
+HOME = ROOT / "build" / "gpu-check"
+OUT = Path(os.environ.get("OUT", HOME))
+SECONDS = 570
+
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-s", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu"]
 BENCH = [sys.executable, "-m", "diffdet", "bench", "--seconds", "1"]
-INSTALL = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
-KERNEL_TESTS = ["tests/plugins/test_kernels.py"]
+TORCH, TENSORRT = [*BENCH, "--backend", "torch"], [*BENCH, "--backend", "tensorrt"]
 SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=diffdet"]
-HAS_TENSORRT = find_spec("pycuda") and (find_spec("tensorrt") or find_spec("tensorrt_rtx"))
+KERNELS, BACKENDS = "tests/plugins/test_kernels.py", "tests/gpu/test_backends.py"
+HAS_TENSORRT = bool(find_spec("tensorrt") or find_spec("tensorrt_rtx"))
+CAN_EXPORT = HAS_TENSORRT and bool(find_spec("onnxsim"))
 
-# Each group's parts run side by side. Timings have the GPU to themselves.
+
+class Group(NamedTuple):
+    """Parts that run side by side, for at most `seconds`. A command of None cannot run here."""
+
+    seconds: int
+    parts: dict[str, list[str] | None]
+
+
+# Timings have the GPU to themselves. torch.compile takes minutes, so the peers come after all else.
 GROUPS = [
-    {"build": [*INSTALL, "--target", SITE, ROOT]},
-    {
-        "kernels": [*PYTEST, "tests/plugins/test_kernels.py", "tests/gpu/test_fused.py"],
-        "torch": [*PYTEST, "-s", "tests/gpu/test_backends.py", "-k", "not tensorrt"],
-        "tensorrt": HAS_TENSORRT and [*PYTEST, "-s", "tests/gpu/test_backends.py", "-k", "tensorrt"],
-        "memcheck": [*SANITIZER, "--tool=memcheck", *PYTEST, *KERNEL_TESTS],
-        "racecheck": [*SANITIZER, "--tool=racecheck", *PYTEST, *KERNEL_TESTS],
-        # These fill torch.compile's cache, so that the timed runs below are short.
-        "compile-reference": [*BENCH, "--backend", "torch", "--job", "reference", "--peers"],
-        "compile-diffusiondet": [*BENCH, "--backend", "torch", "--job", "diffusiondet", "--steps", "4", "--peers"],
-    },
-    {"builtin": [*BENCH, "--backend", "torch", "--batch", "1,8", "--kernels"]},
-    {"reference": [*BENCH, "--backend", "torch", "--job", "reference", "--batch", "1,8", "--peers"]},
-    {"diffusiondet-1": [*BENCH, "--backend", "torch", "--job", "diffusiondet", "--peers"]},
-    {"diffusiondet-4": [*BENCH, "--backend", "torch", "--job", "diffusiondet", "--steps", "4", "--peers"]},
-    {"builtin-tensorrt": HAS_TENSORRT and [*BENCH, "--backend", "tensorrt"]},
-    {
-        "reference-tensorrt": HAS_TENSORRT
-        and find_spec("onnxsim")
-        and [*BENCH, "--backend", "tensorrt", "--job", "reference"]
-    },
-    {
-        "reference-int8": HAS_TENSORRT
-        and find_spec("onnxsim")
-        and [*BENCH, "--backend", "tensorrt", "--job", "reference", "--precision", "int8"]
-    },
+    Group(70, {"reference": [*TORCH, "--job", "reference", "--batch", "1,8", "--kernels"]}),
+    Group(60, {"diffusiondet": [*TORCH, "--job", "diffusiondet", "--steps", "4"]}),
+    Group(40, {"builtin": [*TORCH, "--batch", "1,8"]}),
+    Group(120, {"builtin-tensorrt": TENSORRT if HAS_TENSORRT else None}),
+    Group(
+        150,
+        {
+            "kernels": [*PYTEST, KERNELS, "tests/gpu/test_fused.py"],
+            "torch": [*PYTEST, BACKENDS, "-k", "not tensorrt"],
+            "tensorrt": [*PYTEST, BACKENDS, "-k", "tensorrt"] if HAS_TENSORRT else None,
+            "memcheck": [*SANITIZER, "--tool=memcheck", *PYTEST, KERNELS],
+            "racecheck": [*SANITIZER, "--tool=racecheck", *PYTEST, KERNELS],
+        },
+    ),
+    Group(60, {"memory": [*PYTEST, "tests/gpu/test_memory.py"]}),
+    Group(300, {"reference-peers": [*TORCH, "--job", "reference", "--peers"]}),
+    Group(300, {"diffusiondet-peers": [*TORCH, "--job", "diffusiondet", "--steps", "4", "--peers"]}),
+    Group(400, {"reference-tensorrt": [*TENSORRT, "--job", "reference"] if CAN_EXPORT else None}),
+    Group(400, {"reference-int8": [*TENSORRT, "--job", "reference", "--precision", "int8"] if CAN_EXPORT else None}),
 ]
-DEADLINE = time.monotonic() + 570
+
+
+def link_package(site):
+    """Make this tree importable as `diffdet` from the folder `site`, as setup.py maps it."""
+    shutil.rmtree(site, ignore_errors=True)
+    (site / "diffdet").mkdir(parents=True)
+    folders = [path.parent for path in ROOT.glob("*/__init__.py") if path.parent.name != "api"]
+    for path in [*folders, *ROOT.glob("api/*")]:
+        (site / "diffdet" / path.name).symlink_to(path)
 
 
 def start(name, command):
-    if not command or not shutil.which(str(command[0])):
+    if not command or not shutil.which(command[0]):
         return None
-    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
-    # Without PyTorch's caching allocator, the sanitizer sees each tensor's own bounds.
-    extra = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if command[0] == SANITIZER[0] else {}
-    environment = {"CUDAARCHS": "native", **os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **extra}
-    with (SITE.parent / f"{name}.log").open("w") as log:
+    path = os.pathsep.join(filter(None, [str(HOME / "site"), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    if command[0] == SANITIZER[0]:  # without PyTorch's caching allocator, it sees each tensor's own bounds
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    with (HOME / f"{name}.log").open("w") as log:
         return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT)
 
 
-def finish(process):
+def finish(process, deadline):
     if process is None:
         return "skipped: a tool that it needs is not installed"
     try:
-        return "FAILED" if process.wait(max(0, DEADLINE - time.monotonic())) else "passed"
+        return "FAILED" if process.wait(max(0, deadline - time.monotonic())) else "passed"
     except subprocess.TimeoutExpired:
         process.kill()
-        return "FAILED: out of time"
+        return "FAILED: out of time; run it alone, with PARTS"
 
 
 def main(wanted):
     if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
         return "gpu-check needs an NVIDIA GPU, and none was found"
-    shutil.rmtree(SITE, ignore_errors=True)
-    SITE.mkdir(parents=True)
-    verdicts, logs = [], []
+    names = [name for group in GROUPS for name in group.parts]
+    if unknown := set(wanted) - set(names):
+        return f"there is no part {min(unknown)}; choose from {', '.join(names)}"
+    link_package(HOME / "site")
+    verdicts, logs, end = [], [], time.monotonic() + SECONDS
     for group in GROUPS:
         began = time.monotonic()
-        processes = {name: start(name, c) for name, c in group.items() if name in (wanted or [name]) or name == "build"}
+        deadline = end if wanted else min(end, began + group.seconds)
+        processes = {name: start(name, command) for name, command in group.parts.items() if name in (wanted or names)}
         for name, process in processes.items():
-            verdicts.append(f"{name:<22}{finish(process):<8} {time.monotonic() - began:4.0f} s")
-            log = (SITE.parent / f"{name}.log").read_text() if process else ""
+            verdicts.append(f"{name:<22}{finish(process, deadline):<8} {time.monotonic() - began:4.0f} s")
+            log = (HOME / f"{name}.log").read_text() if process else ""
             logs.append(f"==== {verdicts[-1]}\n{log}")
-            shown = 0 if name.startswith("compile") and "passed" in verdicts[-1] else 40
-            print(f"==== {verdicts[-1]}", *log.splitlines()[::-1][:shown][::-1], sep="\n", flush=True)
+            print(f"==== {verdicts[-1]}", *log.splitlines()[-40:], sep="\n", flush=True)
             (OUT / "gpu-check.txt").write_text("\n".join(logs))
     print("", *verdicts, f"The whole log is {OUT / 'gpu-check.txt'}", sep="\n")
     return any("FAILED" in verdict for verdict in verdicts)

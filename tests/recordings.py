@@ -4,11 +4,13 @@ import numpy as np
 from diffdet.calibration.layers import Layers
 from diffdet.calibration.observer import Observer
 from diffdet.calibration.placement import place
-from diffdet.engine.bundle import GRAPHS
-from diffdet.engine.sampling import Job, sample
+from diffdet.engine.backends.tensorrt.builder import compile_graph
+from diffdet.engine.backends.tensorrt.store import Profile
+from diffdet.engine.bundle import Variant
+from diffdet.engine.graphs.lowering import at_precision, lower_backbone, lower_head
+from diffdet.engine.graphs.plan import KERNEL, Pooling
+from diffdet.engine.sampling import Job, Sampler
 from diffdet.engine.settings import Settings
-from diffdet.engine.tensorrt.builder import compile_graph
-from diffdet.engine.tensorrt.store import Profile
 from diffdet.errors import installed
 from diffdet.geometry import le90
 from support import from_xyxy, needs
@@ -66,18 +68,23 @@ def noise_in_our_rows(recording):
     return np.stack([*draws, np.zeros_like(draws[0])])
 
 
-def compile_in_fp16(graph, boxes=4000):
+def compile_for_4000_boxes(model):
     needs(installed("tensorrt_rtx"), "TensorRT-RTX")
-    return compile_graph(graph, "fp16", Profile(1, boxes, 1024), plugins=False)[0]
+    return compile_graph(model, Profile(1, 4000, 1024))
 
 
-def compile_in_int8(bundle, image, graphs):
-    """The sizes of engines with the backbone and the last stage in INT8, by ranges from one step on one image."""
-    needs(installed("tensorrt_rtx"), "TensorRT-RTX")
-    layers = {name: Layers(name, bundle.read(file)) for name, file in GRAPHS.items()}
-    observer, job = Observer(layers), Job([image], Settings(bundle.manifest, 1, 20))
-    list(sample(observer, job.pixels(), job.sizes, job.noise, job.settings.coefficients))
+def compile_in_int8(bundle, image, with_backbone):
+    """The bytes of each graph's engines. The backbone and the last stage are in INT8, by one step on one image."""
+    graphs = Variant(bundle, "fp32").graphs()
+    layers = {name: Layers(name, content) for name, content in graphs.items()}
+    observer = Observer(layers)
+    Sampler(observer).start(Job([image], Settings(bundle.manifest, 1, 20)))
     earlier = [block for block in layers["head"].blocks if "stages.5" not in block]  # alike, and slow to quantise
-    for name in graphs:
-        graph = place(layers[name], observer.graphs[name].limits("max"), earlier, cpu=False)
-        yield len(compile_graph(graph, "int8", Profile(1, 4000, 1024), plugins=False)[0])
+    for name in ["head", "backbone"] if with_backbone else ["head"]:
+        graphs[name] = place(layers[name], observer.watched[name].limits("max"), earlier, cpu=False)
+    models = at_precision(graphs, "int8", {})
+    pieces = [part for part in lower_head(models["head"], KERNEL) if not isinstance(part, Pooling)]
+    assert len(pieces) == 7
+    yield sum(len(compile_for_4000_boxes(piece)) for piece in pieces)
+    if with_backbone:
+        yield len(compile_for_4000_boxes(lower_backbone(models["backbone"])))

@@ -6,12 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import onnx
 import pytest
 from diffdet.data.drawing import encode
 from diffdet.data.simulation import radar_scene
 from diffdet.data.video import video_writer
-from diffdet.engine.tensorrt.lowering import plugin_nodes
+from diffdet.engine.graphs.editing import parse
+from diffdet.engine.graphs.pooling import pooling_nodes
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCENE, SHIPS = radar_scene(128, 256)
@@ -52,6 +52,6 @@ def test_trtexec_is_given_a_graph_with_plugin_nodes_and_all_its_shapes(tmp_path)
     out = subprocess.check_output(
         [sys.executable, EXAMPLES / "trtexec.py", "--useCudaGraph"], cwd=tmp_path, env=environment, text=True
     )
-    head = onnx.load(tmp_path / "head.onnx")
-    assert plugin_nodes(head) and not head.functions and "libdiffdet_plugins.so" in out and "--useCudaGraph" in out
-    assert all(f"{tensor.name}:" in out for tensor in head.graph.input) and "p2:1x128x160x96" in out
+    head = parse((tmp_path / "head.onnx").read_bytes())
+    assert pooling_nodes(head) and not head.functions and "libdiffdet_plugins.so" in out and "--useCudaGraph" in out
+    assert all(f"{tensor.name}:" in out for tensor in head.graph.inputs) and "p2:1x128x160x96" in out

@@ -1,4 +1,4 @@
-"""Folders import each other only in the directions that docs/development.md gives."""
+"""Folders import each other only in the directions that docs/architecture.md gives."""
 
 import ast
 from pathlib import Path
@@ -7,17 +7,18 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ALLOWED = {
-    "benchmarks": "engine data geometry models plugins",
+    "benchmarks": "engine data geometry models plugins export",
     "calibration": "engine data geometry",
     "export": "models engine geometry",
-    "training": "models data geometry",
-    "models": "plugins geometry",
+    "training": "engine models data geometry",
+    "models": "plugins data geometry",
     "engine": "plugins data geometry models",
-    "plugins": "",
+    "plugins": "data",
     "data": "geometry",
     "geometry": "",
 }
-WITH_TORCH = {"engine/torch_backend.py", "benchmarks/peers.py", "benchmarks/kernels.py"}
+WITH_TORCH = {"engine/backends/torch.py", "engine/cuda/torch_device.py"}
+WITH_TORCH |= {f"benchmarks/{name}.py" for name in ("jobs", "kernels", "peers")}
 """Outside the folders that need PyTorch, only these import it or `models` at their top, and they are loaded lazily."""
 
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from . import options
 if TYPE_CHECKING:
     from ..benchmarks.latency import Report
     from ..engine.detector import Detector
+    from ..engine.settings import Settings
 
 # family, classes, image (width, height), boxes
 _JOBS = {
@@ -47,7 +49,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     add("--seconds", type=options.number(float, 0, 600), default=2.0, help="spent on each figure (default: 2)")
     add("--peers", action="store_true", help="also time PyTorch, and on a GPU torch.compile, which takes minutes")
-    add("--kernels", action="store_true", help="also time each native kernel, on a GPU")
+    add("--kernels", action="store_true", help="also time each of our kernels, on a GPU")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
@@ -55,11 +57,11 @@ def _use_job(args: Namespace) -> None:
     if args.model:
         raise DiffdetError("--job makes its own model; leave out --model")
     from ..data.files import user_cache
-    from ..engine.selection import best_backend
+    from ..engine.backends.selection import best_backend
 
     graphs = (args.backend or best_backend()) != "torch"
     require("--job", "export" if graphs else "torch")
-    from ..export.jobs import job_bundle
+    from ..benchmarks.jobs import job_bundle
 
     family, classes, size, boxes = _JOBS[args.job]
     args.model = job_bundle(family, classes, user_cache() / "jobs", graphs)
@@ -70,15 +72,13 @@ def _use_job(args: Namespace) -> None:
     args.size, args.boxes = args.size or size, boxes if args.boxes is None else args.boxes
 
 
-def _add_peers(report: "Report", args: Namespace, detector: "Detector", path: Path) -> None:
+def _add_peers(report: "Report", args: Namespace, detector: "Detector", settings: "Settings", path: Path) -> None:
     from ..benchmarks import peers
     from ..benchmarks.timing import measure
     from ..data.images import read_image
     from ..engine.bundle import Bundle
-    from ..engine.tensorrt.library import library
 
     bundle, image, on_gpu = Bundle.open(args.model), read_image(path), detector.device != "CPU"
-    settings = detector.settings(score=0, **options.given(args, *options.SAMPLING))
     styles = list(peers.STYLES) if on_gpu else ["eager"]
     device, precision = ("cuda", detector.precision.replace("int8", "fp16")) if on_gpu else ("cpu", "fp32")
     for name, peer in peers.torch_peers(bundle, settings, device, precision, styles):
@@ -87,9 +87,10 @@ def _add_peers(report: "Report", args: Namespace, detector: "Detector", path: Pa
         report.peers[name if precision == detector.precision else f"{name}, {precision}"] = measure(
             partial(peer, image), args.seconds
         )
-    if detector.backend == "tensorrt" and library().plugins:
-        peer = peers.tensorrt_peer(bundle, settings, detector.precision)
-        report.peers["TensorRT without our plugins"] = measure(partial(peer, image), args.seconds)
+    if detector.backend == "tensorrt":
+        engines = peers.StandardEngines(bundle, settings, detector.precision)
+        with closing(engines.sampler):
+            report.peers["TensorRT, standard operators"] = measure(partial(engines, image), args.seconds)
     if not on_gpu:
         report.yardstick = measure(peers.yardstick(), args.seconds)
 
@@ -98,18 +99,20 @@ def run(args: Namespace) -> None:
     from ..benchmarks import machine
     from ..benchmarks.latency import benchmark
     from ..data.drawing import write_picture
-    from ..data.files import check_writable, write_json
     from ..data.images import read_image
+    from ..data.ownership import Owner
     from ..data.simulation import radar_scene
-    from ..engine import gpu
-    from ..plugins import native
+    from ..engine.cuda import driver
 
+    owner = Owner("bench")
     if args.json:
-        check_writable(args.json)
+        owner.check(args.json)
     if args.peers or args.kernels:
         require("timing peers and kernels", "torch")
-    if args.kernels and not (gpu.gpu_name() and native.is_built()):
-        raise DiffdetError("--kernels needs a GPU and the native library; leave it out")
+    if args.kernels:
+        gpu = driver.first_gpu()
+        if obstacle := driver.kernel_obstacle(gpu) if gpu else "there is no GPU; leave it out":
+            raise DiffdetError(f"--kernels cannot run: {obstacle}")
     if args.job:
         _use_job(args)
     with tempfile.TemporaryDirectory() as scratch, options.open_detector(args) as detector:
@@ -118,12 +121,14 @@ def run(args: Namespace) -> None:
             write_picture(path, radar_scene(*(args.size or (640, 512))[::-1])[0])
         # A frame is not tiled, and every score is kept, so that the time does not depend on how much a model finds.
         sampling = {**options.given(args, *options.SAMPLING), "score": 0, "tile": 0}
-        settings, size = detector.settings(**sampling), read_image(path).shape[:2]
+        size = read_image(path).shape[:2]
+        sampling["boxes"] = detector.settings(**sampling).for_tile(size).boxes  # chosen boxes are never split
+        settings = detector.settings(**sampling)
         canvas = settings.manifest.resize.canvas(size)
         print(f"{detector}; {size[1]} x {size[0]} as {canvas[1]} x {canvas[0]}; {settings}", flush=True)
         report = benchmark(args.model, detector, path, args.batch, args.seconds, **sampling)
         if args.peers:
-            _add_peers(report, args, detector, path)
+            _add_peers(report, args, detector, settings, path)
     if args.kernels:
         from ..benchmarks.kernels import time_kernels
 
@@ -132,7 +137,7 @@ def run(args: Namespace) -> None:
     if args.json:
         shapes = {"image_hw": size, "canvas_hw": canvas, "steps": settings.steps, "boxes": settings.boxes}
         about = {name: getattr(detector, name) for name in ("family", "backend", "precision", "device")}
-        write_json(
+        owner.write_json(
             args.json,
             {**about, **shapes, "ensemble": settings.ensemble, "machine": machine.describe(), **asdict(report)},
         )

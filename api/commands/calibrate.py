@@ -26,13 +26,14 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from ..calibration.procedure import calibrate
-    from ..data.files import check_writable, write_json
+    from ..data.ownership import Owner
     from ..data.sources import expand
     from ..engine.bundle import Bundle
 
     bundle, paths = Bundle.open(args.bundle), expand(args.images)
+    owner = Owner("calibrate")
     if args.json:
-        check_writable(args.json)
+        owner.check(args.json)
     result = calibrate(bundle, paths, args.method, args.tolerance, options.given(args, *options.SCENES))  # type: ignore[arg-type]
     print(f"{result.method} ranges from {result.images} images")
     print(f"INT8: {result.int8_share:.1%} of the multiply-accumulates")
@@ -44,4 +45,4 @@ def run(args: Namespace) -> None:
     )
     print(f"wrote {result.place(bundle)}; next: {bundle.command('verify')} --images DIR")
     if args.json:
-        write_json(args.json, asdict(result))
+        owner.write_json(args.json, asdict(result))

@@ -25,7 +25,7 @@ def run(args: Namespace) -> None:
     from ..geometry.precision import HIT, judge
 
     owner = Owner("demo")
-    owner.check(*(args.out / name for name in ("scene.png", "steps.png", "detections.json")))
+    owner.check(*(args.out / name for name in ("scene.png", "steps.png", "detections.json", *files.NAMES)))
     image, ships = radar_scene()
     with options.open_detector(args) as detector:
         counts = _STEPS if detector.settings().manifest.timesteps else _STEPS[:1]
@@ -50,6 +50,6 @@ def run(args: Namespace) -> None:
         if "ship" in detector.classes:
             result = sweep.run(args.model, detector.backend, samples, grid, dataset="simulated scenes", seconds=0)
             result.about["folder"] = "a temporary folder"
-            files.write(result, args.out)
+            files.write(result, owner, args.out)
             print(page.answer(result, None), f"See {args.out / files.PAGE}", sep="\n")
     print(f"See {args.out / 'steps.png'}")

@@ -160,8 +160,7 @@ def run(args: Namespace) -> int:
     from ..data.outputs import ResultFolder, take_turn
     from ..data.recording import camera_recording
     from ..data.sources import CAMERA, IMAGES, VIDEOS, expand, is_video
-    from ..engine.bundle import Bundle
-    from ..engine.calibrated import Variant
+    from ..engine.bundle import Bundle, Variant
     from ..engine.detector import Detector
     from ..engine.settings import Settings
 

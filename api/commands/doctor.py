@@ -10,10 +10,11 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from ..benchmarks import diagnosis, machine
-    from ..data.files import check_writable, write_json
+    from ..data.ownership import Owner
 
+    owner = Owner("doctor")
     if args.json:
-        check_writable(args.json)
+        owner.check(args.json)
     findings = []
     for finding in diagnosis.examine():
         findings.append(finding._asdict())
@@ -21,4 +22,4 @@ def run(args: Namespace) -> None:
         if finding.command:
             print(f"{'':<26}run: {finding.command}")
     if args.json:
-        write_json(args.json, {"machine": machine.describe(), "findings": findings})
+        owner.write_json(args.json, {"machine": machine.describe(), "findings": findings})

@@ -39,15 +39,15 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from ..benchmarks.report import files, page, sweep
-    from ..data.files import check_writable, write_bytes
+    from ..data.ownership import Owner
     from ..engine.bundle import Bundle
 
     bundle = Bundle.open(args.model)
     manifest, samples = bundle.manifest, options.read_samples(args.dataset, args)
     if args.save_default and not bundle.writable:
         raise DiffdetError(f"{bundle.path} cannot be changed; copy that folder, and give the copy as --model")
-    for path in filter(None, (args.out / files.PAGE, args.json)):
-        check_writable(path, [args.dataset])
+    owner = Owner("report")
+    owner.check(*(args.out / name for name in files.NAMES), *filter(None, [args.json]))
     grid = sweep.Grid(
         precisions=list(dict.fromkeys(args.precision or [None])),
         steps=sorted(set(args.steps or ([1, 2, 4] if manifest.timesteps else [1]))),
@@ -58,9 +58,9 @@ def run(args: Namespace) -> int:
     dataset = f"{args.dataset}{f' ({args.split})' if args.split else ''}"
     chosen = options.given(args, "rule", "metric", "seconds", *options.SCENES)
     result = sweep.run(args.model, args.backend, samples, grid, dataset=dataset, **chosen)
-    files.write(result, args.out, args.budget_ms)
+    files.write(result, owner, args.out, args.budget_ms)
     if args.json:
-        write_bytes(args.json, (args.out / "report.json").read_bytes())
+        owner.write_bytes(args.json, (args.out / files.RESULTS).read_bytes())
 
     print(f"The Pareto front on {result.about['backend']}, {result.about['device']}: AP50, AP75, mAP and latency")
     for point in result.front():

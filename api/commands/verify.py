@@ -52,14 +52,15 @@ def _record(verdict: "Verdict") -> dict[str, Any]:
 def run(args: Namespace) -> int:
     from ..benchmarks import accuracy
     from ..benchmarks.verification import Reference, candidates
-    from ..data.files import check_writable, write_json
+    from ..data.ownership import Owner
     from ..data.simulation import radar_scene
     from ..data.sources import expand
     from ..engine.bundle import Bundle
 
     bundle = Bundle.open(args.bundle)
+    owner = Owner("verify")
     if args.json:
-        check_writable(args.json, [args.dataset] if args.dataset else [])
+        owner.check(args.json)
     if samples := options.read_samples(args.dataset, args) if args.dataset else []:
         accuracy.unknown_classes(samples, bundle.manifest.classes)
         samples = accuracy.upright(samples) if bundle.manifest.upright else samples
@@ -75,7 +76,7 @@ def run(args: Namespace) -> int:
         verdicts.append(reference.check(*pair))
         print(_row(verdicts[-1], "ok, simulated on the CPU" if pair[0] == "simulator" else "ok"), flush=True)
     if args.json:
-        write_json(args.json, {"images": about, "results": list(map(_record, verdicts))})
+        owner.write_json(args.json, {"images": about, "results": list(map(_record, verdicts))})
     for verdict in (verdict for verdict in verdicts if verdict.failure):
         options.report(f"{verdict.backend} {verdict.precision}: {verdict.failure}")
     return int(any(verdict.failure for verdict in verdicts))

@@ -6,12 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ...data.files import write_bytes, write_json
+from ...data.ownership import Owner
 from ..accuracy import METRICS
 from . import page, plots
 from .sweep import Point, Sweep
 
-PAGE = "report.html"
+PAGE, RESULTS, TABLE = "report.html", "report.json", "report.csv"
+NAMES = (PAGE, RESULTS, TABLE, *(f"accuracy-{plot}.png" for plot in ("latency", "steps", "boxes")))
 
 
 def _text(cell: str) -> str:
@@ -49,7 +50,7 @@ def _csv(sweep: Sweep) -> bytes:
     return file.getvalue().encode()
 
 
-def write(sweep: Sweep, folder: Path, budget_ms: float | None = None) -> None:
+def write(sweep: Sweep, owner: Owner, folder: Path, budget_ms: float | None = None) -> None:
     pictures = {"latency": plots.pareto(sweep, budget_ms), **{a: plots.against(sweep, a) for a in ("steps", "boxes")}}
     front, best = sweep.front(), sweep.best(budget_ms)
     points = [
@@ -63,8 +64,8 @@ def write(sweep: Sweep, folder: Path, budget_ms: float | None = None) -> None:
         for point in sweep.points
     ]
     choice = {"metric": sweep.metric, "budget_ms": budget_ms, "best": best and best.setting._asdict()}
-    write_json(folder / "report.json", {**sweep.about, **choice, "points": points})
-    write_bytes(folder / "report.csv", _csv(sweep))
+    owner.write_json(folder / RESULTS, {**sweep.about, **choice, "points": points})
+    owner.write_bytes(folder / TABLE, _csv(sweep))
     for name, png in pictures.items():
-        write_bytes(folder / f"accuracy-{name}.png", png)
-    write_bytes(folder / PAGE, page.render(sweep, pictures, budget_ms).encode(errors="replace"))
+        owner.write_bytes(folder / f"accuracy-{name}.png", png)
+    owner.write_bytes(folder / PAGE, page.render(sweep, pictures, budget_ms).encode(errors="replace"))

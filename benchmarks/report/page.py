@@ -66,6 +66,7 @@ def _about(sweep: Sweep) -> list[tuple[str, object]]:
         ("Dataset and split", f"{about['dataset']}: {about['images']} images in {about['folder']}"),
         ("AP rule", f"{about['rule']}; exact IoU; difficult objects ignored; mAP is the mean over IoU 0.5 to 0.95"),
         ("Seeds", f"{', '.join(map(str, about['seeds']))}; ± and error bars are one standard deviation"),
+        ("Upright labels", f"{sweep.points[0].seeds[0].by_hulls} objects were matched by the detections' hulls"),
         ("Ensemble rules", "all: every step is pooled before NMS; last: the last step alone"),
         ("Latency", f"from a decoded image to detections on the host, on {about['timed_on']}"),
         ("Back end", f"{about['backend']} on {about['device']}"),

@@ -18,9 +18,11 @@ from ...data.sources import absolute
 from ...engine.bundle import Bundle
 from ...engine.detector import Detector
 from ...engine.settings import Settings
+from ...engine.tiling import representative_tile
 from ...errors import DiffdetError
 from .. import machine
 from ..accuracy import Accuracy, Scorer, unknown_classes, upright
+from ..sweeping import sweep as sweep_image
 from ..timing import Timing, measure_each
 
 MAX_RUNS = 2000
@@ -90,13 +92,12 @@ class Sweep:
 
 
 def _typical(samples: Sequence[Sample], settings: Settings) -> tuple[Sample, np.ndarray, int]:
-    """Of the images of the median size, the one with the most objects; its middle tile; and its number of tiles."""
+    """Of the images of the median size, the one with the most objects; a tile of it; and its number of tiles."""
     areas = [np.prod(open_image(sample.image, settings.reading).shape) for sample in samples]
     median = sorted(areas)[len(areas) // 2]
     sample = max((s for s, area in zip(samples, areas, strict=True) if area == median), key=lambda s: len(s.boxes))
-    scene = open_image(sample.image, settings.reading)
-    windows = settings.tiling(scene.shape).windows()
-    return sample, scene[windows[len(windows) // 2]], len(windows)
+    tile = representative_tile(open_image(sample.image, settings.reading), settings)
+    return sample, np.asarray(tile.pixels), len(tile.place.tiling)
 
 
 def run(
@@ -132,7 +133,7 @@ def run(
             sweep.about |= {"backend": detector.backend, "device": detector.device}
             scorers = [Scorer(detector.classes) for _ in variants]
             for sample in progress(samples, f"sweeping {detector.precision}", len(samples)):
-                for scorer, found in zip(scorers, detector.sweep(sample.image, variants), strict=True):
+                for scorer, found in zip(scorers, sweep_image(detector, sample.image, variants), strict=True):
                     scorer.add(sample, found)
             seeds: dict[Setting, list[Accuracy]] = {}
             for own, scorer in zip(variants, scorers, strict=True):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from diffdet.data.images import read_image
-from diffdet.engine import gpu
+from diffdet.engine.cuda import driver
 from diffdet.errors import EXTRAS
 from support import assert_refused, write_dataset
 
@@ -83,7 +83,7 @@ def test_a_bundle_from_a_later_release(cli, bundle_copy):
     ],
 )
 def test_impossible_options(cli, dataset, tmp_path, monkeypatch, options, cause):
-    monkeypatch.setattr(gpu, "gpu_name", lambda: None)
+    monkeypatch.setattr(driver, "first_gpu", lambda: None)
     assert_refused(cli("detect", dataset / "images", "--out", tmp_path / "out", *options), cause)
     assert not (tmp_path / "out").exists()
 
@@ -111,5 +111,5 @@ def test_doctor_runs_each_back_end_and_gives_commands(cli, tmp_path, monkeypatch
     findings = {own["subject"]: own for own in json.loads((tmp_path / "doctor.json").read_text())["findings"]}
     assert code == 0 and "run: pip install 'diffdet[geo]'" in out
     assert findings["back end onnxruntime"]["works"] and not findings["extra geo"]["works"]
-    assert findings["GPU"]["works"] == bool(gpu.gpu_name())
-    assert gpu.gpu_name() or "needs an NVIDIA GPU" in findings["back end tensorrt"]["detail"]
+    assert findings["GPU"]["works"] == bool(driver.gpu_name())
+    assert driver.gpu_name() or "needs an NVIDIA GPU" in findings["back end tensorrt"]["detail"]

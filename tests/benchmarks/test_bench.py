@@ -6,10 +6,10 @@ import pytest
 import torch
 from diffdet.benchmarks import machine, peers, timing
 from diffdet.data.simulation import radar_scene
+from diffdet.engine.backends.torch import TorchBackend
 from diffdet.engine.postprocess import to_detections
-from diffdet.engine.sampling import Job
+from diffdet.engine.sampling import Job, Sampler
 from diffdet.engine.settings import Settings
-from diffdet.engine.torch_backend import TorchBackend
 from diffdet.export.bundling import describe
 from support import assert_refused, assert_same, tiny_model
 
@@ -66,6 +66,5 @@ def test_peers_give_our_detections(monkeypatch, family, steps, style):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     model, image = tiny_model(family=family, stages=3), radar_scene(128, 256)[0]
     settings, ours = Settings(describe(model), steps, 30), TorchBackend(model)
-    with ours.active():
-        wanted = to_detections(ours.start(Job([image], settings))()[0], image, settings)
+    wanted = to_detections(Sampler(ours).start(Job([image], settings)).wait()[0], image.shape, settings)
     assert_same(peers.Runner(model, style, settings)(image), wanted, score=1e-4)

@@ -7,7 +7,7 @@ from diffdet import Detector
 from diffdet.benchmarks.accuracy import Accuracy, ClassAccuracy
 from diffdet.benchmarks.report.sweep import Point, Setting, Sweep
 from diffdet.benchmarks.timing import Timing
-from diffdet.engine.onnxruntime_backend import OnnxRuntimeBackend
+from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend
 from support import assert_refused, edit_manifest, write_dataset
 
 QUICK = ["--backend", "onnxruntime", "--seconds", 0, "--seeds", 2]
@@ -61,7 +61,11 @@ def test_names_stay_text_and_the_best_setting_becomes_the_default(cli, dataset, 
         (dataset / "labelTxt" / f"{seed}.xml").write_text(xml)
     grid = ["--steps", 2, "--boxes", 33, "--ensemble", "last", "--model", bundle_copy, "--save-default", *QUICK]
     code, out, _ = cli("report", dataset, "--out", tmp_path, *grid, "--budget-ms", 0.001)
-    assert code == 1 and "No setting is within" in out and Detector(bundle_copy).settings().boxes == 300
+    assert (
+        code == 1
+        and "No setting is within" in out
+        and Detector(bundle_copy).settings().boxes == Detector().settings().boxes
+    )
     assert cli("report", dataset, "--out", tmp_path, *grid, "--budget-ms", 1e6)[0] == 0
     assert str(Detector(bundle_copy).settings()) == "steps 2, boxes 33, seed 0, ensemble last"
 

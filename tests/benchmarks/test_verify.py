@@ -43,7 +43,7 @@ def test_a_fall_in_ap_is_judged_over_three_seeds(cli, dataset, monkeypatch, blin
         return [found.above(floor) for found in detector(sources, seed=seed, **options)]
 
     monkeypatch.setattr(verification, "detect_all", detect_all_double)
-    monkeypatch.setitem(verification.TOLERANCES, "fp16", verification.Tolerance(1, 1, loss=100, ap50=50))
+    monkeypatch.setitem(verification.LIMITS, "fp16", verification.LIMITS["fp16"]._replace(loss=100, ap50=50))
     result = cli("verify", "--dataset", dataset, "--precision", "fp16", "--backend", "simulator", "--boxes", 60)
     assert result[0] == code and ("mean of 3 seeds" in result[2]) == bool(code)
 

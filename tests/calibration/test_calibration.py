@@ -4,21 +4,22 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 from diffdet import Detector, DiffdetError
 from diffdet.calibration.observer import Observer
 from diffdet.data.drawing import write_picture
 from diffdet.data.simulation import radar_scene
-from diffdet.engine.bundle import GRAPHS, Bundle
-from diffdet.engine.calibrated import Variant
-from diffdet.engine.half import widen_weights
-from diffdet.engine.tensorrt.lowering import lower
+from diffdet.engine.bundle import GRAPHS, Bundle, Variant
+from diffdet.engine.graphs.editing import load
+from diffdet.engine.graphs.lowering import at_precision
 from diffdet.geometry import iou
 from onnx import TensorProto, numpy_helper
 from support import assert_refused, peak_mb, replace_file, write_dataset
 
 SCENE, SHIPS = radar_scene(256, 256, 99)
+CHANNELS = 64  # inside the block that `stretch` changes
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def images(tmp_path_factory):
 
 
 def finds_the_ships(*arguments):
-    found = Detector(*arguments)(SCENE, score=0.5)
+    found = Detector(*arguments)(SCENE)
     return len(found) == len(SHIPS) and iou(SHIPS, found.boxes).max(1).min() > 0.5
 
 
@@ -37,9 +38,7 @@ def contents(folder):
 
 def stretch(bundle, factors):
     """Scale the channels between the two convolutions of one block, and undo that after. FP32 is unchanged."""
-    model = onnx.load(bundle / "backbone.onnx")
-
-    widen_weights(model.graph)
+    model = ir.to_proto(load((bundle / "backbone.onnx").read_bytes()))
     scales = {
         "conv1.weight": factors[:, None, None, None],
         "conv1.bias": factors,
@@ -59,7 +58,7 @@ def test_int8_finds_ships_that_it_was_not_calibrated_on(calibrated, backend):
 
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_tensorrts_graphs_are_symmetric_per_channel_and_spare_geometry(calibrated, graph):
-    model = lower(Variant(Bundle.open(calibrated), "int8").graph(graph), "int8", plugins=True)
+    model = ir.to_proto(at_precision(Variant(Bundle.open(calibrated), "int8").graphs(), "int8", {})[graph])
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     makers = {name: node for node in model.graph.node for name in node.output}
     quantisers = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
@@ -97,7 +96,7 @@ def test_a_cpu_runs_integer_kernels_that_cannot_saturate(calibrated, tmp_path):
 
 
 def test_a_planted_overflow_raises_and_calibration_cures_it(cli, bundle_copy, images):
-    stretch(bundle_copy, np.full(128, 2.0**17))
+    stretch(bundle_copy, np.full(CHANNELS, 2.0**17))
     assert finds_the_ships(bundle_copy, "onnxruntime", "fp32")
     with pytest.raises(DiffdetError, match=r"FP16.*diffdet calibrate"):
         Detector(bundle_copy, "simulator", "fp16")(SCENE)
@@ -108,7 +107,7 @@ def test_a_planted_overflow_raises_and_calibration_cures_it(cli, bundle_copy, im
 
 
 def test_a_block_that_int8_would_ruin_is_kept_in_floating_point(cli, bundle_copy, images, tmp_path):
-    stretch(bundle_copy, 2.0 ** np.repeat([8, -6], [8, 120]))
+    stretch(bundle_copy, 2.0 ** np.repeat([8, -6], [8, CHANNELS - 8]))
     assert cli("calibrate", bundle_copy, "--images", images, "--tolerance", 0, "--json", tmp_path / "c.json")[0] == 0
     result = json.loads((tmp_path / "c.json").read_text())
     assert result["kept"][0] == "backbone/layer2.1" and 0.5 < result["int8_share"] < 0.96
@@ -155,7 +154,7 @@ def test_a_users_folder_of_the_same_name_is_not_replaced(cli, bundle_copy, image
 
 
 def test_another_models_calibration_is_refused(calibrated_copy):
-    stretch(calibrated_copy, np.full(128, 2.0))
+    stretch(calibrated_copy, np.full(CHANNELS, 2.0))
     with pytest.raises(DiffdetError, match="made for other graphs"):
         Detector(calibrated_copy, "onnxruntime", "int8")
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import simulated
 from diffdet import Detector, DiffdetError
 from diffdet.data.simulation import radar_scene
+from diffdet.engine.backends.selection import open_backend
 from diffdet.engine.bundle import BUILTIN, Bundle
-from diffdet.engine.postprocess import suppress
-from diffdet.engine.sampling import Job
-from diffdet.engine.selection import open_backend
+from diffdet.engine.postprocess import suppress, to_detections
+from diffdet.engine.sampling import Job, Sampler
 from diffdet.engine.settings import Settings
 from diffdet.geometry import iou
-from diffdet.plugins import native
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -28,7 +28,7 @@ def detector():
 
 
 def test_the_built_in_model_finds_simulated_ships(detector):
-    found = detector(SCENE, score=0.5)
+    found = detector(SCENE)
     assert detector.classes == ("ship", "person", "car", "bicycle")
     assert found.names == ["ship"] * len(SHIPS)
     assert iou(SHIPS, found.boxes).max(1).min() > 0.5
@@ -59,15 +59,14 @@ def test_noise_replaces_the_first_draw(detector):
 
 @pytest.mark.parametrize("name", ["onnxruntime", "torch"])
 def test_different_images_give_the_same_result_alone_and_anywhere_in_a_batch(detector, name):
-    backend = open_backend(Bundle.open(), name, "fp32")
+    sampler = Sampler(open_backend(Bundle.open(), name, "fp32"))
     images = [radar_scene(128, 256, 1)[0], np.zeros((128, 256, 3), np.uint8), radar_scene(128, 256, 2)[0][:110, :240]]
     settings = detector.settings(steps=3, boxes=40, score=0.2)
-    with backend.active():
-        alone = [backend.start(Job([image], settings))()[0] for image in images]
-        assert len(alone[0]) and len(alone[2])
-        for order in ([0, 1, 2], [1, 2, 0]):
-            for index, rows in zip(order, backend.start(Job([images[i] for i in order], settings))(), strict=True):
-                np.testing.assert_allclose(rows, alone[index], atol=0.02)
+    alone = [sampler.start(Job([image], settings)).wait()[0] for image in images]
+    assert len(alone[0]) and len(alone[2])
+    for order in ([0, 1, 2], [1, 2, 0]):
+        for index, rows in zip(order, sampler.start(Job([images[i] for i in order], settings)).wait(), strict=True):
+            np.testing.assert_allclose(rows, alone[index], atol=0.02)
 
 
 def test_torch_and_onnxruntime_agree(detector):
@@ -83,19 +82,18 @@ def test_every_step_counts_in_the_ensemble(detector):
 
 
 @given(st.integers(0, 2**32), st.integers(1, 4), st.integers(1, 60), st.integers(1, 5))
-def test_the_nms_kernels_host_twin_equals_the_numpy_path(library, seed, steps, count, classes):
+def test_the_nms_kernel_equals_the_numpy_path(seed, steps, count, classes):
     rng = np.random.default_rng(seed)
     boxes, scores = random_boxes(rng, steps, count), np.float32(rng.integers(0, 20, (steps, count, classes)) / 20)
-    rows = np.empty((steps * count, 7), np.float32)
-    addresses = (array.ctypes.data for array in (boxes, scores, rows))
-    native.Nms(*addresses, None, steps, 1, count, classes, 0.3).run(None)
+    rows = simulated.nms(boxes, scores, 0.3)
     settings = Settings(replace(Bundle.open().manifest, nms=0.3), steps, count)
     np.testing.assert_array_equal(rows[rows[:, 6] >= 0], suppress(boxes, scores, settings))
 
 
 def test_a_non_finite_output_raises(detector):
     with pytest.raises(DiffdetError, match="not finite"):
-        suppress(np.ones((1, 2, 5)), np.float32([[[0.5], [np.nan]]]), detector.settings())
+        rows = suppress(np.ones((1, 2, 5)), np.float32([[[0.5], [np.nan]]]), detector.settings())
+        to_detections(rows, SCENE.shape, detector.settings())
 
 
 def test_paths_arrays_grey_and_lists_agree(detector, tmp_path):
@@ -135,11 +133,12 @@ def test_odd_sizes(detector, shape):
         {"score": 30},
         {"score": math.nan},
         {"ensemble": "first"},
-        {"steps": 100, "boxes": 4000},
+        {"steps": 100, "boxes": 4000, "ensemble": "all"},
         {"tile": 10},
         {"overlap": 600},
         {"bands": (1, 2)},
         {"levels": (5, 5)},
+        {"encoding": "gamma"},
         {"noise": np.zeros((10, 4))},
         {"noise": np.full((10, 8, 2), np.nan)},
     ],
@@ -156,6 +155,7 @@ def test_impossible_images(detector, image):
 
 
 def test_import_is_light_and_detection_needs_no_torch():
+    Detector(backend="onnxruntime")  # the first use leaves the head's form for a CPU in the cache
     code = (
         "import sys, diffdet.cli; assert 'numpy' not in sys.modules; import numpy;"
         "diffdet.Detector(backend='onnxruntime')(numpy.zeros((8, 8, 3), 'uint8'));"

@@ -53,7 +53,7 @@ assert dict(os.environ) == before and not {"numpy", "cv2"} & sys.modules.keys()
 diffdet.Detector
 assert threading.active_count() == 1 and not logging.root.handlers and not logging.getLogger("diffdet").handlers
 assert not {"torch", "pycuda", "cuda", "tensorrt", "matplotlib"} & (sys.modules.keys() - loaded)
-assert sys.modules["diffdet.engine.gpu"].first_gpu.cache_info().misses == 0
+assert sys.modules["diffdet.engine.cuda.driver"].first_gpu.cache_info().misses == 0
 """
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True)

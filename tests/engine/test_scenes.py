@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 from diffdet import Detector, DiffdetError, Scene
+from diffdet.benchmarks.sweeping import sweep
 from diffdet.data.simulation import radar_scene
-from diffdet.engine.onnxruntime_backend import OnnxRuntimeBackend
+from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend
 from diffdet.geometry import iou
 from support import assert_same, peak_mb, write_dataset, write_geotiff
 
@@ -20,15 +21,17 @@ def detector():
 
 @pytest.mark.parametrize("tile", [None, 256])
 def test_each_ship_of_a_scene_is_found_once(detector, tile):
-    found = detector(SCENE, tile=tile, score=0.5)
+    found = detector(SCENE, tile=tile)
     assert found.names.count("ship") == len(SHIPS) and iou(SHIPS, found.boxes).max(1).min() > 0.5
     assert (np.diff(found.scores) <= 0).all()
 
 
-def test_a_larger_tile_gets_more_boxes(detector):
-    assert detector.settings().tiling((5000, 5000)).tile == 640
-    assert [detector.settings(tile=tile).boxes for tile in (None, 0, 256, 1024, 4096)] == [300, 300, 300, 768, 768]
-    assert detector.settings(tile=1024, boxes=50).boxes == 50
+def test_a_larger_tile_or_image_gets_more_boxes(detector):
+    settings = detector.settings()
+    assert settings.tiling((5000, 5000)).tile == 640
+    shapes = (256, 256), (512, 640), (800, 800), (1024, 1024), (4096, 4096)
+    assert [settings.for_tile(shape).boxes / settings.boxes for shape in shapes] == [1, 1, 2, 3, 3]
+    assert detector.settings(tile=1024, boxes=50).for_tile((1024, 1024)).boxes == 50
 
 
 def test_batches_steps_and_sweeps_tile_alike(detector):
@@ -38,7 +41,7 @@ def test_batches_steps_and_sweeps_tile_alike(detector):
         assert_same(found, wanted)
     assert len(shares) == 8 and sum(shares) == pytest.approx(2)
     assert_same(list(detector.steps(scene, **options))[1], wanted)
-    assert_same(detector.sweep(scene, [detector.settings(**options)])[0], wanted)
+    assert_same(sweep(detector, scene, [detector.settings(**options)])[0], wanted)
 
 
 def test_blank_tiles_are_not_run(detector, monkeypatch):
@@ -50,7 +53,7 @@ def test_blank_tiles_are_not_run(detector, monkeypatch):
     wanted = detector(scene, **options)
     assert len(wanted) and len(runs) == 2
     assert_same(list(detector.steps(scene, **options))[1], wanted)
-    assert_same(detector.sweep(scene, [detector.settings(**options)])[0], wanted)
+    assert_same(sweep(detector, scene, [detector.settings(**options)])[0], wanted)
     assert len(runs) == 6
 
 
@@ -70,7 +73,7 @@ def test_a_scene_that_fails_midway_spoils_no_other(detector):
 
 def test_memory_does_not_grow_with_the_tiles(tmp_path):
     # A double of the model, which finds nothing at once, leaves the reading, batching and merging to be measured.
-    double = "from diffdet.engine.backend import *; Backend.start = lambda *_: lambda: [np.zeros((0, 7), 'f')]"
+    double = "from diffdet.engine.sampling import *; Sampler.start = lambda *_: Finished([np.zeros((0, 7), 'f')])"
 
     def peak(height):
         samples = np.broadcast_to(np.arange(5500, dtype=np.uint16)[:, None], (height, 5500, 1))

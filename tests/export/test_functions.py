@@ -4,13 +4,16 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from diffdet.engine.onnxruntime_backend import Session
-from diffdet.engine.tensorrt.lowering import lower
-from diffdet.export.functions import attach_bodies
+from diffdet.engine.backends.onnxruntime import Session
+from diffdet.engine.graphs.cpu import for_cpu
+from diffdet.engine.graphs.editing import load, serialise
+from diffdet.engine.graphs.half import cast_to_half
+from diffdet.engine.graphs.pooling import use_standard_operators
+from diffdet.export.roi_align.functions import attach_bodies
 from diffdet.export.tracing import trace
 from diffdet.models.pooling import roi_align
 from diffdet.models.spec import PoolSpec
-from recordings import compile_in_fp16
+from recordings import compile_for_4000_boxes
 from support import random_boxes
 
 
@@ -36,11 +39,15 @@ def test_portable_and_lowered_bodies(spec):
     levels = maps(320, 640)
     wanted = roi_align(list(levels.values()), torch.tensor(boxes), spec) + 1
     feed = {"boxes": boxes, **{name: cells.numpy() for name, cells in levels.items()}}
-    for graph in (portable, lower(portable, "fp32", plugins=False).SerializeToString()):
+    inlined, in_half = load(portable), load(portable)
+    cast_to_half(in_half, levels)
+    use_standard_operators(inlined)
+    use_standard_operators(in_half)
+    for graph in (portable, serialise(inlined)):
         np.testing.assert_allclose(onnxruntime.InferenceSession(graph).run(None, feed)[0], wanted, atol=3e-4)
-    del model.functions[0]  # so only the CPU's twin can answer
-    on_cpu = Session(model.SerializeToString())
+    del model.functions[0]  # so only the CPU's form can answer
+    on_cpu = Session(for_cpu({"head": model.SerializeToString()})["head"])
     for count in (1, 16, 150):
-        got = on_cpu(**{**feed, "boxes": boxes[:, :count].copy()})["pooled"]
+        got = on_cpu({**feed, "boxes": boxes[:, :count].copy()})["pooled"]
         np.testing.assert_allclose(got, wanted[:, :count], atol=3e-4)
-    assert compile_in_fp16(portable)
+    assert compile_for_4000_boxes(in_half)

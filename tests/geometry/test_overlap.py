@@ -1,4 +1,4 @@
-"""IoU in NumPy, in PyTorch and through the kernels' host entry point."""
+"""IoU in NumPy, in PyTorch and through the kernels' source."""
 
 import math
 
@@ -8,24 +8,16 @@ import pytest
 import torch
 from diffdet.geometry import corners, iou, paired_iou
 from diffdet.geometry.overlap import intersection
-from diffdet.plugins import native
 from hypothesis import given
 from hypothesis import strategies as st
 from shapely import Polygon
+from simulated import paired_iou as through_kernel
 from support import random_boxes
-
-
-def through_kernel(a, b):
-    a, b = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32)
-    result = np.empty(len(a), np.float32)
-    native.paired_iou(a.ctypes.data, b.ctypes.data, result.ctypes.data, len(a))
-    return result
 
 
 @pytest.fixture(params=["numpy", "torch", "kernel"])
 def pairwise(request):
     if request.param == "kernel":
-        request.getfixturevalue("library")
         return through_kernel
     if request.param == "torch":
         return lambda a, b: paired_iou(*(torch.tensor(np.array(x), dtype=torch.float32) for x in (a, b))).numpy()
@@ -75,8 +67,7 @@ def test_agrees_with_polygon_clipping(seed, on_grid):
     pairs = [(Polygon(p), Polygon(q)) for p, q in zip(corners(a).round(9), corners(b).round(9), strict=True)]
     wanted = [p.intersection(q).area / p.union(q).area for p, q in pairs]
     np.testing.assert_allclose(iou(a, b).diagonal(), wanted, atol=1e-7)
-    if native.is_built():
-        np.testing.assert_allclose(through_kernel(a, b), wanted, atol=1e-5)
+    np.testing.assert_allclose(through_kernel(a, b), wanted, atol=1e-5)
 
 
 def test_gradient_is_that_of_the_area():

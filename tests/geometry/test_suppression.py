@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+import simulated
 from diffdet.geometry import iou, nms
-from diffdet.plugins import native
 from hypothesis import given
 from hypothesis import strategies as st
 from support import from_xyxy, random_boxes
@@ -11,8 +11,8 @@ def through_kernel(boxes, scores, threshold, labels=None):
     labels = np.zeros(len(boxes), int) if labels is None else labels
     table = np.zeros((len(boxes), labels.max() + 1), np.float32)
     table[np.arange(len(boxes)), labels] = scores
-    boxes, rows = np.ascontiguousarray(boxes, np.float32), np.empty((len(boxes), 7), np.float32)
-    native.Nms(boxes.ctypes.data, table.ctypes.data, rows.ctypes.data, None, 1, 1, *table.shape, threshold).run(None)
+    boxes = np.float32(boxes)
+    rows = simulated.nms(boxes[None], table[None], threshold)
     order = np.argsort(-np.asarray(scores), kind="stable")
     np.testing.assert_array_equal(rows[:, :5], boxes[order])
     return order[rows[:, 6] >= 0]
@@ -20,8 +20,6 @@ def through_kernel(boxes, scores, threshold, labels=None):
 
 @pytest.fixture(params=["numpy", "kernel"])
 def suppress(request):
-    if request.param == "kernel":
-        request.getfixturevalue("library")
     return nms if request.param == "numpy" else through_kernel
 
 

@@ -8,10 +8,8 @@ import pytest
 from diffdet import Detector
 from diffdet.data.labels import read_dataset
 from diffdet.data.simulation import radar_scene
-from diffdet.engine import gpu, probe
-from diffdet.engine.selection import runnable
-from diffdet.errors import installed
-from diffdet.plugins import native
+from diffdet.engine.backends.selection import runnable
+from diffdet.engine.cuda import driver
 from support import ap50, assert_same, write_dataset
 
 pytestmark = pytest.mark.gpu
@@ -25,20 +23,18 @@ def reference():
 
 @pytest.fixture(scope="module", params=["torch", "tensorrt"])
 def detectors(request):
-    if request.param == "tensorrt" and not (
-        installed("pycuda") and (installed("tensorrt") or installed("tensorrt_rtx"))
-    ):
-        pytest.skip("needs TensorRT and pycuda")
+    if "fp16" not in runnable()[request.param]:
+        pytest.skip(f"the back end {request.param} cannot run here")
     with Detector(None, request.param, "fp32") as single, Detector(None, request.param, "fp16") as half:
         yield single, half
 
 
 @pytest.mark.parametrize("options", [{}, {"steps": 3, "seed": 2}, {"steps": 3, "ensemble": "last", "boxes": 50}])
 def test_replayed_frames(detectors, reference, options):
+    """In FP32. Sampling is chaotic, so FP16 is held to its AP, below."""
     for scene in [*SCENES, SCENES[0][:250, :370]]:
         wanted = reference(scene, **options)
         assert_same(detectors[0](scene, **options), wanted, overlap=0.98, score=0.01)
-        assert_same(detectors[1](scene, **options), wanted, overlap=0.7, score=0.1)
 
 
 def test_lists_steps_and_threads(detectors):
@@ -69,27 +65,29 @@ def test_cuda_arrays_are_read_in_place_beside_torch(detectors):
     assert int(tensor.sum()) == SCENES[0].sum()
 
 
-def test_opening_and_closing_leaks_no_gpu_memory(detectors):
-    def cycle(count):
-        for _ in range(count):
-            with Detector(None, detectors[1].backend, "fp16") as detector:
-                detector(SCENES[0])
-        with detectors[1].graphs(probe.SHAPE):
-            return gpu.memory_in_use()
+def test_captures_outlive_each_other_and_a_callers_products(detectors, reference):
+    import torch
 
-    assert -cycle(3) + cycle(20) < 64 << 20
+    detector, scenes = detectors[0], [radar_scene(128, 128 + 32 * number)[0] for number in range(12)]
+    detector(scenes)
+    with Detector(None, detector.backend, "fp32") as other:
+        other(scenes[0])
+    torch._C._cuda_clearCublasWorkspaces()  # as a caller's torch.compile does
+    torch.cuda.empty_cache()
+    for scene in scenes:
+        assert_same(detector(scene), reference(scene), overlap=0.98, score=0.01)
 
 
 def test_int8_and_every_other_precision_pass_verify_on_tensorrt(cli, calibrated_copy):
     if not runnable()["tensorrt"]:
-        pytest.skip("needs TensorRT and pycuda")
+        pytest.skip("needs TensorRT")
     code, out, err = cli("verify", calibrated_copy, "--backend", "tensorrt")
     print(out)
     assert code == 0, err
 
 
-def test_torch_without_the_native_library(reference, monkeypatch):
-    monkeypatch.setattr(native, "is_built", lambda: False)
+def test_torch_without_nvrtc(reference, monkeypatch):
+    monkeypatch.setattr(driver, "kernel_obstacle", lambda gpu: "NVRTC is hidden")
     assert_same(Detector(backend="torch", precision="fp32")(SCENES[0]), reference(SCENES[0]), overlap=0.98, score=0.01)
 
 

@@ -6,7 +6,7 @@ from diffdet.models.fused import fuse
 from diffdet.models.inference import prepare
 from support import relative_error, shaken, tiny_model
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("library")]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The fused pyramid on a CPU: the kernels' host twins, and test doubles for cuDNN's fused convolutions."""
+"""The fused pyramid on a CPU: the kernels under the simulator, and test doubles for cuDNN's fused convolutions."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from support import relative_error, shaken, tiny_model
 
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet50", "test_resnet"])
 @torch.no_grad()
-def test_a_fused_pyramid(library, monkeypatch, backbone):
+def test_a_fused_pyramid(simulated_kernels, monkeypatch, backbone):
     def conv_add_relu(x, weight, shortcut, alpha, bias, *geometry):
         return (F.conv2d(x.float(), weight.float(), bias.float(), *geometry) + alpha * shortcut).relu().half()
 

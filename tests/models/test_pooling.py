@@ -1,4 +1,4 @@
-"""RoIAlign in PyTorch and through the kernel's host entry point."""
+"""RoIAlign in PyTorch and through the kernel's source under the simulator."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from support import from_xyxy, random_boxes
 @pytest.fixture(params=["torch", "kernel"])
 def pool(request):
     if request.param == "kernel":
-        request.getfixturevalue("library")
+        request.getfixturevalue("simulated_kernels")
     return roi_align if request.param == "torch" else kernels.roi_align
 
 
@@ -51,7 +51,7 @@ def test_several_levels_with_boxes_at_their_boundaries(ops, pool, key, levels, s
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 2e-3)])
 @pytest.mark.parametrize("channels", [5, 16])
 @pytest.mark.parametrize("samples", [0, 1, 3])
-def test_kernel_equals_the_training_operator(library, dtype, tolerance, channels, samples):
+def test_kernel_equals_the_training_operator(simulated_kernels, dtype, tolerance, channels, samples):
     torch.manual_seed(0)
     spec = PoolSpec(strides=(4, 8, 16), bins=5, samples=samples, finest=20)
     maps = [torch.randn(2, 160 // s, 192 // s, channels).to(dtype) for s in spec.strides]
@@ -68,8 +68,8 @@ def test_wild_boxes_read_nothing_outside_the_maps(pool, samples):
     assert not pooled.nan_to_num().any()
 
 
-def test_kernel_refuses_impossible_settings(library):
-    with pytest.raises(RuntimeError, match="bins"):
+def test_kernel_refuses_impossible_settings(simulated_kernels):
+    with pytest.raises(ValueError, match="bins"):
         kernels.roi_align([torch.ones(1, 4, 4, 8)], torch.ones(1, 1, 5), PoolSpec(strides=(4,), bins=0))
 
 

@@ -10,14 +10,18 @@ import pytest
 import torch
 from diffdet import Detector, DiffdetError
 from diffdet.data.images import read_image, resize
+from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend, Session
+from diffdet.engine.backends.selection import open_backend
 from diffdet.engine.bundle import Bundle
+from diffdet.engine.graphs.cutting import cut_at_poolings
+from diffdet.engine.graphs.editing import load, serialise
+from diffdet.engine.graphs.plan import Pooling
 from diffdet.engine.postprocess import suppress, to_detections
-from diffdet.engine.sampling import Job, sample
-from diffdet.engine.selection import open_backend
+from diffdet.engine.sampling import Job, denoise
 from diffdet.engine.settings import Settings
 from diffdet.export.bundling import export_checkpoint
 from diffdet.geometry.diffusion import ddim_coefficients
-from diffdet.models import coders
+from diffdet.models import coders, kernels
 from diffdet.models.checkpoint import Checkpoint
 from diffdet.models.pooling import box_levels
 from recordings import as_boxes, assert_map, box_errors, canvas_of, compile_in_int8, matched_share, noise_in_our_rows
@@ -114,13 +118,34 @@ def test_next_state_and_postprocessing_from_recorded_outputs(case):
             boxes[..., 4] = np.radians([recording[f"step{s}_angle_bin"] - 89.5 for s in range(steps)])
         scores = torch.tensor(np.stack([recording[f"step{s}_logits"] for s in range(steps)])).sigmoid().numpy()
         settings, pooled = Settings(bundle.manifest, steps, boxes.shape[1]), pooled_by_upstream(case, steps)
-        found = to_detections(suppress(boxes[:pooled], scores[:pooled], settings), case.image, settings)
+        found = to_detections(suppress(boxes[:pooled], scores[:pooled], settings), case.image.shape, settings)
         assert matched_share(found, recording, pixels=1e-3) == 1
 
 
-@pytest.mark.parametrize("name", ["torch", "onnxruntime"])
-def test_every_recording_through_the_sampling_loop(case, name):
-    backend = open_backend(case.bundle, name, "fp32")
+class CutHead:
+    """The head without the plugin: its pieces, here on ONNX Runtime, and between them the kernel's source."""
+
+    def __init__(self, bundle):
+        plan = cut_at_poolings(load(bundle.read("head.onnx")))
+        self._plan = [part if isinstance(part, Pooling) else Session(serialise(part)) for part in plan]
+
+    def __call__(self, tensors):
+        tensors = dict(tensors)
+        for part in self._plan:
+            if isinstance(part, Pooling):
+                boxes, *maps = (torch.from_numpy(tensors[name]) for name in (part.boxes, *part.maps))
+                tensors[part.output] = kernels.roi_align(maps, boxes, part.spec).numpy()
+            else:
+                tensors |= part(tensors)
+        return {name: tensors[name] for name in ("boxes", "scores", "next_state")}
+
+
+@pytest.mark.parametrize("name", ["torch", "onnxruntime", "cut head"])
+def test_every_recording_through_the_sampling_loop(case, name, simulated_kernels):
+    if name == "cut head":
+        backend = OnnxRuntimeBackend(Session(case.bundle.read("backbone.onnx")), CutHead(case.bundle))
+    else:
+        backend = open_backend(case.bundle, name, "fp32")
     for bundle, recording in case.runs:
         noise, steps = noise_in_our_rows(recording), steps_of(recording)
         settings = Settings(bundle.manifest, steps, noise.shape[1])
@@ -128,9 +153,11 @@ def test_every_recording_through_the_sampling_loop(case, name):
         with backend.active():
             graphs = backend.graphs(job.shape)
             inputs = [graphs.put(x) for x in (job.pixels(), job.sizes, noise[:, None], settings.coefficients)]
-            for level, features in graphs.backbone(*inputs[:2]).items():
-                assert_map(recording, level, graphs.get(features)[0].transpose(2, 0, 1))
-            results = [(graphs.get(step.boxes)[0], graphs.get(step.scores)[0]) for step in sample(graphs, *inputs)]
+            features = graphs.backbone(*inputs[:2])
+            for level, cells in features.items():
+                assert_map(recording, level, graphs.get(cells)[0].transpose(2, 0, 1))
+            sampled = denoise(graphs.head, {**features, "size": inputs[1]}, *inputs[2:])
+            results = [(graphs.get(step.boxes)[0], graphs.get(step.scores)[0]) for step in sampled]
 
         (boxes, scores), wanted = results[0], as_boxes(recording["step0_stage5_boxes"])
         if "step0_angle_bin" in recording:
@@ -143,7 +170,7 @@ def test_every_recording_through_the_sampling_loop(case, name):
         assert np.median(logits) <= 5e-3 and (logits <= 0.05).mean() >= 0.97
 
         pooled = (np.stack(part) for part in zip(*results[: pooled_by_upstream(case, steps)], strict=True))
-        found = to_detections(suppress(*pooled, settings), case.image, settings)
+        found = to_detections(suppress(*pooled, settings), case.image.shape, settings)
         assert matched_share(found, recording) >= (0.97 if steps == 1 else 0.95)
 
 
@@ -161,8 +188,8 @@ def test_one_step_through_the_detector_then_other_settings(case):
 
 def test_tensorrt_compiles_the_graphs_in_int8(case):
     # The rest of an INT8 graph is in FP16, so this covers both. The two pyramids are compiled once each.
-    graphs = ["head"] + ["backbone"] * (case.name in ("rediffdet_baseline_r50", "diffusiondet_r50"))
-    assert min(compile_in_int8(case.bundle, case.image[:40], graphs)) > 20e6
+    with_backbone = case.name in ("rediffdet_baseline_r50", "diffusiondet_r50")
+    assert min(compile_in_int8(case.bundle, case.image[:40], with_backbone)) > 20e6
 
 
 def test_the_baselines_coders_at_their_clamps(ops):

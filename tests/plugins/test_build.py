@@ -1,4 +1,4 @@
-"""Compiling the native library, and its TensorRT plugin.
+"""Compiling the kernels with nvcc, and the TensorRT plugin.
 
 The plugin is tested against each folder of headers in TENSORRT_ROOT and, separated as in PATH,
 TENSORRT_TEST_ROOTS. No wheel carries those headers, so without them these tests skip.
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from diffdet.errors import installed
+from diffdet.plugins.kernels import SOURCES
 from support import needs
 
 SOURCE = Path(__file__).parents[2]
@@ -26,14 +27,14 @@ ROOTS = [
 REGISTRY = """
 import sys, numpy as np, tensorrt_lean as trt
 from pathlib import Path
-from diffdet.engine.tensorrt.library import Library
-from diffdet.plugins import native
+from diffdet.engine.backends.tensorrt.library import Library
+from diffdet.plugins import plugin
 
-native.LIBRARY = Path(sys.argv[1])
+plugin.LIBRARY = Path(sys.argv[1])
 library = Library(trt, rtx=False)
 
 for _ in range(2):
-    library.load_plugins()
+    library.load_plugin()
 creator = trt.get_plugin_registry().get_creator("MultiLevelRoiAlign", "1", "diffdet")
 strides = np.int32([4, 8])
 fields = trt.PluginFieldCollection([trt.PluginField("strides", strides, trt.PluginFieldType.INT32)])
@@ -54,12 +55,34 @@ def compile_into(folder, *options):
     return run("cmake", "--build", folder, "--parallel", 2)
 
 
-def test_kernels_compile_for_orin_and_hopper_without_spills(tmp_path):
-    report = compile_into(tmp_path, "-DCMAKE_CUDA_ARCHITECTURES=87;90", "-DCMAKE_CUDA_FLAGS=-Xptxas=-v")
-    for architecture in ("sm_87", "sm_90"):
-        assert re.search(f"roi_align_kernel.* for '{architecture}'", report)
-        assert re.search(f"sweep_kernel.* for '{architecture}'", report)
+@pytest.mark.parametrize("source", SOURCES)
+def test_kernels_compile_for_orin_and_hopper_without_spills(tmp_path, source):
+    needs(shutil.which("nvcc"), "nvcc")
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in (87, 90)]
+    report = run(
+        "nvcc", "-std=c++17", "-fatbin", *targets, "-Xptxas=-v", SOURCE / "plugins" / source, "-o", tmp_path / "a"
+    )
+    assert "for 'sm_87'" in report and "for 'sm_90'" in report
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+
+
+def test_cmake_compiles_the_plugins_kernel_for_turing_to_blackwell(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDAARCHS", raising=False)
+    report = compile_into(tmp_path, "-DCMAKE_CUDA_FLAGS=-Xptxas=-v", f"-DDIFFDET_DEVICE_TREE={tmp_path / 'none'}")
+    assert set(re.findall(r"roi_align_half_fields' for 'sm_(\d+)'", report)) == {"75", "80", "87", "90", "100", "120"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["12.0", "12.6"])
+def test_the_plugin_builds_with_older_compilers(tmp_path, version):
+    if not shutil.which("micromamba") or not ROOTS:
+        pytest.skip("needs micromamba, to install nvcc, and TensorRT's headers in TENSORRT_ROOT")
+    packages = [f"cuda-version={version}", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static"]
+    run("micromamba", "create", "-y", "-p", tmp_path / "cuda", "-c", "conda-forge", *packages)
+    options = [f"-DCMAKE_CUDA_COMPILER={tmp_path / 'cuda/bin/nvcc'}", "-DCMAKE_CUDA_ARCHITECTURES=87"]
+    report = run("cmake", "-S", SOURCE, "-B", tmp_path / "build", f"-DTENSORRT_ROOT={ROOTS[0]}", *options)
+    run("cmake", "--build", tmp_path / "build")
+    assert f"NVIDIA {version}" in report and (tmp_path / "build/libdiffdet_plugins.so").exists()
 
 
 @pytest.fixture(scope="module", params=ROOTS or [None])
@@ -91,12 +114,10 @@ def test_a_jetsons_architecture_comes_from_its_device_tree(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "source", sorted([*SOURCE.glob("plugins/*.cu"), *SOURCE.glob("plugins/*.cpp")]), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("source", sorted(SOURCE.glob("plugins/roi_align_*.c*")), ids=lambda path: path.name)
 def test_sources_compile_for_aarch64(tmp_path, source):
     if not (compiler := shutil.which("aarch64-linux-gnu-g++")) or not ROOTS:
         pytest.skip("needs aarch64-linux-gnu-g++, and TensorRT's headers in TENSORRT_ROOT")
-    flags = ["-std=c++17", "-arch=sm_87", "-DDIFFDET_TENSORRT", f"-I{ROOTS[0]}/include", "-ccbin", compiler]
+    flags = ["-std=c++17", "-arch=sm_87", f"-I{ROOTS[0]}/include", "-ccbin", compiler]
     run("nvcc", *flags, "-target-dir", "x86_64-linux", "-c", source, "-o", tmp_path / "out.o")
     assert (tmp_path / "out.o").read_bytes()[18] == 183  # ELF's number for AArch64

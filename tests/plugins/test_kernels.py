@@ -1,52 +1,32 @@
-"""The kernels' device code against PyTorch and the host twins: on a GPU, and in a simulator on the CPU."""
+"""The kernels' device code against PyTorch, NumPy and the image libraries: on a GPU, and in a simulator on the CPU."""
 
 import copy
-import ctypes
-import re
-import shutil
-import subprocess
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from diffdet.data.images import resize
+from diffdet.engine.bundle import Bundle
+from diffdet.engine.postprocess import suppress
+from diffdet.engine.settings import Settings
 from diffdet.geometry.resize import Resize
 from diffdet.models import kernels
 from diffdet.models.pooling import roi_align
 from diffdet.models.spec import PoolSpec
 from diffdet.models.stage import Norm
-from diffdet.plugins import native
-from support import needs, random_boxes, shaken
-
-pytestmark = [pytest.mark.usefixtures("library"), pytest.mark.xdist_group("kernels")]
-SOURCES = Path(__file__).parents[2] / "plugins"
-
-
-@pytest.fixture(scope="module")
-def simulated_library(tmp_path_factory):
-    """The kernels compiled by g++, with each launch turned into a call of simulator.h."""
-    needs(shutil.which("nvcc"), "nvcc, for CUDA's headers")
-    folder = tmp_path_factory.mktemp("simulator")
-    for name in ("layers", "nms", "resize", "roi_align"):
-        source = (SOURCES / f"{name}.cu").read_text()
-        launch = r"([\w:]+(?:<\w+, \w+>)?)<<<(.*)>>>(\(.*\));"
-        (folder / f"{name}.cpp").write_text(re.sub(launch, r"simulator::launch(\2, [&] { \1\3; });", source))
-    options = ["-std=c++17", "-O1", "-shared", "-Xcompiler=-fPIC", "-cudart=none", "-I", SOURCES]
-    command = ["nvcc", *options, "-include", Path(__file__).with_name("simulator.h"), *folder.glob("*.cpp")]
-    subprocess.run([*command, "-o", folder / "simulated.so"], check=True)
-    return ctypes.CDLL(str(folder / "simulated.so"))
+from diffdet.plugins.kernels import Nms
+from simulated import nms_kernel, resize_kernel
+from support import random_boxes, shaken
 
 
 @pytest.fixture(params=["simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def put(request, monkeypatch):
+def put(request):
     """Copies a tensor or a module to where the device code runs."""
     torch.manual_seed(0)
     if request.param == "simulator":
-        simulated = request.getfixturevalue("simulated_library")
-        monkeypatch.setattr(native, "library", lambda: simulated)
-        monkeypatch.setattr(kernels, "_run", lambda kernel, _: kernel.run(0))
+        request.getfixturevalue("simulated_kernels")
     with torch.no_grad():
         yield lambda thing: copy.deepcopy(thing).to("cuda" if request.param == "cuda" else "cpu")
 
@@ -76,16 +56,12 @@ def test_nms(put, batch, steps, count, classes, levels):
     rng = np.random.default_rng(count)
     boxes = torch.tensor(random_boxes(rng, batch, steps, count))
     scores = torch.tensor(rng.integers(0, levels, (batch, steps, count, classes)) / levels).float()
-
-    def run(move, stream):
-        tensors = [move(t) for t in (boxes, scores, torch.full((batch, steps * count, 7), torch.nan))]
-        arguments = native.Nms(*(t.data_ptr() for t in tensors), None, steps, batch, count, classes, 0.3)
-        workspace = move(torch.full((arguments.workspace_bytes(),), 255, dtype=torch.uint8))
-        arguments.workspace = workspace.data_ptr()
-        arguments.run(stream)
-        return tensors[2].cpu()
-
-    assert torch.equal(run(put, 0), run(torch.clone, None))
+    workspace = torch.full((Nms.workspace_bytes(batch, steps * count),), 255, dtype=torch.uint8)
+    tensors = [put(tensor) for tensor in (boxes, scores, torch.full((batch, steps * count, 7), torch.nan), workspace)]
+    kernels._launch(nms_kernel(*(tensor.data_ptr() for tensor in tensors), scores.shape, 0.3))
+    settings = Settings(replace(Bundle.open().manifest, nms=0.3), steps, count)
+    for rows, *image in zip(tensors[2].cpu().numpy(), boxes.numpy(), scores.numpy(), strict=True):
+        np.testing.assert_array_equal(rows[rows[:, 6] >= 0], suppress(*image, settings))
 
 
 @pytest.mark.parametrize("antialias", [False, True])
@@ -93,8 +69,10 @@ def test_nms(put, batch, steps, count, classes, levels):
 def test_resize(put, antialias, size):
     image, rule = torch.randint(256, (*size, 3), dtype=torch.uint8), Resize(128, 128, antialias=antialias)
     source, canvas = put(image), put(torch.full((*rule.canvas(size), 3), 99, dtype=torch.uint8))
-    sizes = *size, *rule.scaled(size), *rule.canvas(size)
-    native.Resize(source.data_ptr(), canvas.data_ptr(), 3 * size[1], *sizes, 3, False, antialias).run(0)
+    kernel = resize_kernel(source.data_ptr(), source.shape, source.stride(), rule)
+    table = put(torch.empty(kernel.table_bytes, dtype=torch.uint8))
+    kernel.canvas, kernel.table = canvas.data_ptr(), table.data_ptr()
+    kernels._launch(kernel)
     wanted = resize(image.numpy(), rule)
     np.testing.assert_array_equal(canvas.cpu()[: wanted.shape[0], : wanted.shape[1]], wanted)
 
@@ -111,6 +89,9 @@ def test_norm_of_values_whose_squares_overflow_fp16(put, width, relu):
 
 def test_an_overflow_is_not_hidden(put):
     assert kernels.norm(put(torch.full((1, 8), 1e6).half()), None, put(Norm(8)).half(), True).isnan().all()
+    cells = torch.zeros(1, 8, 2, 2).half()
+    cells[0, 3, 0, 1] = torch.nan
+    assert kernels.max_pool(put(cells)).isnan().sum() == 1
 
 
 def test_merge_and_max_pool(put):

@@ -1,24 +1,11 @@
-"""The resize kernel's host twin against the libraries that it follows."""
+"""The resize kernel's source against the libraries that it follows."""
 
 import numpy as np
-import pytest
 from diffdet.data.images import resize
 from diffdet.geometry.resize import Resize
-from diffdet.plugins import native
 from hypothesis import given
 from hypothesis import strategies as st
-
-pytestmark = pytest.mark.usefixtures("library")
-
-
-def through_kernel(image, rule, bgr=False):
-    canvas = np.full((*rule.canvas(image.shape), 3), 99, np.uint8)
-    sizes = *image.shape[:2], *rule.scaled(image.shape), *canvas.shape[:2]
-    native.Resize(
-        image.ctypes.data, canvas.ctypes.data, image.strides[0], *sizes, image.strides[1], bgr, rule.antialias
-    ).run(None)
-    height, width = rule.extent(image.shape)
-    return canvas[:height, :width]
+from simulated import resize as through_kernel
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(8, 300), st.booleans(), st.booleans())

@@ -1,0 +1,1 @@
+"""The runtimes that execute the backbone and the head."""

@@ -1,0 +1,76 @@
+"""What a back end is: it runs the two graphs, and nothing else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from ..cuda.device import Device
+
+Tensor: TypeAlias = Any
+"""A back end's own: a NumPy array, a PyTorch tensor or a `Buffer`."""
+Features: TypeAlias = Mapping[str, Tensor]
+"""The backbone's outputs, and "size"."""
+
+
+class Shape(NamedTuple):
+    """The dynamic dimensions of the graphs."""
+
+    batch: int
+    height: int
+    width: int
+    boxes: int
+
+
+class Step(NamedTuple):
+    """The head's outputs."""
+
+    boxes: Tensor  # (batch, n, 5)
+    scores: Tensor  # (batch, n, classes)
+    next_state: Tensor  # (batch, n, ...)
+
+
+class Graphs(Protocol):
+    """A model's two graphs for one batch and canvas. Outputs stay valid until that graph runs again."""
+
+    def put(self, array: np.ndarray) -> Tensor:
+        """Make a tensor of a host array."""
+
+    def get(self, tensor: Tensor) -> np.ndarray:
+        """Wait for a tensor and return it on the host."""
+
+    def backbone(self, image: Tensor, size: Tensor) -> Mapping[str, Tensor]:
+        """image (batch, H, W, 3) uint8, and size (batch, 2): each image's height and width before padding."""
+
+    def head(self, features: Features, state: Tensor, noise: Tensor, coefficients: Tensor, final: bool) -> Step:
+        """One DDIM step. After the `final` one nothing reads the next state, so a back end may skip it."""
+
+
+class Backend(ABC):
+    """Call it only inside `active()`, from one thread at a time."""
+
+    precision = "fp32"
+    device = "CPU"
+    batch = 1
+    """The number of images worth running together."""
+    cuda: Device | None = None
+    """The stream that the graphs run on, if they can be captured there."""
+
+    @abstractmethod
+    def graphs(self, shape: Shape) -> Graphs:
+        """The graphs for this batch and canvas, and for any number of boxes within `limits(shape)`."""
+
+    def limits(self, shape: Shape) -> Hashable:
+        """What the graphs were built for. It changes when a back end must load larger ones to take `shape`."""
+        return None
+
+    def active(self) -> AbstractContextManager[object]:
+        """Make the back end's device current in this thread."""
+        return self.cuda.active() if self.cuda else nullcontext()
+
+    def close(self) -> None:
+        """Release the model and its device memory now."""
+        if self.cuda:
+            self.cuda.close()

@@ -1,0 +1,68 @@
+"""The graphs on a CPU, through ONNX Runtime."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+import onnxruntime
+
+from ...errors import DiffdetError
+from .interface import Backend, Features, Graphs, Shape, Step
+
+HostGraph: TypeAlias = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
+
+
+class Session:
+    """One graph. Without `fuse`, Q/DQ nodes run as they are written, and not as integer kernels."""
+
+    def __init__(self, graph: bytes, fuse: bool = True) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.enable_mem_pattern = False  # it would take a second block of memory for each image size
+        # The two graphs take turns, and a spinning thread of one would hold up the other.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse)))
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            options.intra_op_num_threads = int(threads)
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self.inputs = [tensor.name for tensor in self._session.get_inputs()]
+        self._outputs = [tensor.name for tensor in self._session.get_outputs()]
+
+    def __call__(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        results = self._session.run(None, {name: tensors[name] for name in self.inputs})
+        return dict(zip(self._outputs, results, strict=True))
+
+
+class OnnxRuntimeBackend(Backend):
+    def __init__(self, backbone: HostGraph, head: HostGraph, precision: str = "fp32") -> None:
+        self._backbone, self._head, self.precision = backbone, head, precision
+
+    @classmethod
+    def of(cls, graphs: Mapping[str, bytes], precision: str = "fp32", fuse: bool = True) -> "OnnxRuntimeBackend":
+        """From the serialised backbone and head, which run as they are: see `graphs.cpu` for the head's fast form."""
+        sessions = {name: Session(graph, fuse) for name, graph in graphs.items()}
+        for name, wanted in (("backbone", "image"), ("head", "noise")):
+            if wanted not in sessions[name].inputs:
+                raise DiffdetError(f"the {name} graph has no input '{wanted}', so it is another graph; export again")
+        return cls(sessions["backbone"], sessions["head"], precision)
+
+    def graphs(self, shape: Shape) -> Graphs:
+        return self
+
+    def put(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def get(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor
+
+    def backbone(self, image: np.ndarray, size: np.ndarray) -> dict[str, np.ndarray]:
+        return self._backbone({"image": image, "size": size})
+
+    def head(
+        self, features: Features, state: np.ndarray, noise: np.ndarray, coefficients: np.ndarray, final: bool
+    ) -> Step:
+        return Step(**self._head({**features, "state": state, "noise": noise, "coefficients": coefficients}))
+
+    def close(self) -> None:
+        del self._backbone, self._head

@@ -1,0 +1,106 @@
+"""Opens the back end that was asked for, or the best one that can run."""
+
+import logging
+from contextlib import ExitStack
+
+from ...errors import EXTRAS, DiffdetError, installed, require
+from .. import BACKENDS, PRECISIONS
+from ..bundle import PROBE, WEIGHTS, Bundle, Variant
+from ..checks import probe
+from ..cuda import driver
+from ..graphs.cpu import for_cpu
+from .interface import Backend
+from .tensorrt import library as tensorrt
+
+log = logging.getLogger(__name__)
+
+
+def _has_torch() -> bool:
+    return all(map(installed, EXTRAS["torch"]))
+
+
+def _torch_has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def best_backend() -> str:
+    if not driver.first_gpu():
+        return "onnxruntime"
+    obstacle = tensorrt.obstacle()
+    if not obstacle:
+        return "tensorrt"
+    best = "torch" if _has_torch() and _torch_has_gpu() else "onnxruntime"
+    if tensorrt.is_installed():
+        log.warning("using the back end %s, since %s", best, obstacle)
+    return best
+
+
+def runnable() -> dict[str, tuple[str, ...]]:
+    """The precisions that each back end can run here."""
+    offered = {"onnxruntime": ("fp32", "int8"), "torch": (), "tensorrt": (), "simulator": ("fp16", "int8")}
+    if _has_torch():
+        offered["torch"] = ("fp32", "fp16") if _torch_has_gpu() else ("fp32",)
+    if not tensorrt.obstacle():
+        offered["tensorrt"] = PRECISIONS
+    return offered
+
+
+def _open_torch(bundle: Bundle, precision: str | None) -> Backend:
+    require("the torch back end", "torch")
+    from ...models.checkpoint import Checkpoint
+    from ...models.inference import prepare
+    from .torch import TorchBackend
+
+    if precision == "int8":
+        raise DiffdetError("the torch back end has no int8; use tensorrt or onnxruntime")
+    if precision == "fp16" and not _torch_has_gpu():
+        raise DiffdetError("fp16 needs a GPU, and PyTorch finds none; use the precision fp32")
+    bundle.read(WEIGHTS)
+    model = Checkpoint.read(bundle.path / WEIGHTS).model
+    gpu = driver.first_gpu()
+    if not gpu or not _torch_has_gpu():
+        return TorchBackend(prepare(model, "cpu", "fp32"))
+    precision = precision or "fp16"
+    if any(Variant(bundle, precision).wide.values()):
+        raise DiffdetError("parts of this model overflow FP16, and torch cannot spare them; use tensorrt, or fp32")
+    backend = TorchBackend(prepare(model, "cuda", precision))
+    if obstacle := driver.kernel_obstacle(gpu):
+        log.warning("running PyTorch's own operators, which is slower, since %s", obstacle)
+    else:
+        backend.use_kernels()
+    with ExitStack() as on_failure:
+        on_failure.callback(backend.close)
+        with backend.active():
+            subject = f"{precision} PyTorch on {backend.device}"
+            probe.check(backend.graphs(probe.SHAPE), bundle.read(PROBE), precision, subject)
+        on_failure.pop_all()
+    return backend
+
+
+def open_backend(bundle: Bundle, name: str, precision: str | None) -> Backend:
+    """With no `precision`, a GPU runs FP16 and a CPU FP32."""
+    if name not in BACKENDS:
+        raise DiffdetError(f"there is no back end {name!r}; choose from {', '.join(BACKENDS)}")
+    if precision not in (None, *PRECISIONS):
+        raise DiffdetError(f"there is no precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+    if name == "torch":
+        return _open_torch(bundle, precision)
+    if name == "tensorrt":
+        if obstacle := tensorrt.obstacle():
+            raise DiffdetError(obstacle)
+        from .tensorrt.runner import TensorRtBackend
+
+        return TensorRtBackend(bundle, precision or "fp16")
+    if name == "simulator":
+        from .simulator import simulate
+
+        variant = Variant(bundle, precision or "fp16")
+        return simulate(variant.graphs(), variant.precision, variant.wide)
+    if precision == "fp16":
+        raise DiffdetError("onnxruntime runs on the CPU, which has no fp16; use fp32, a GPU, or the back end simulator")
+    from .onnxruntime import OnnxRuntimeBackend
+
+    variant = Variant(bundle, precision or "fp32")
+    return OnnxRuntimeBackend.of(for_cpu(variant.graphs(cpu=True), keep=True), variant.precision)

@@ -1,0 +1,72 @@
+"""Compiles a bundle's graphs through Polygraphy, as strongly typed networks."""
+
+import logging
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ....errors import DiffdetError, first_line
+from ....geometry.resize import STRIDE
+from ...bundle import Bundle, Variant
+from ...cuda import driver
+from ...graphs.editing import serialise
+from ...graphs.lowering import at_precision, input_shapes, lower_backbone, lower_head
+from ...graphs.plan import PLUGIN, Pooling
+from ...graphs.pooling import pooling_nodes
+from ..interface import Shape
+from .library import library
+from .store import Engines, Profile, Record, building
+
+log = logging.getLogger(__name__)
+
+
+def compile_graph(model: ir.Model, profile: Profile) -> bytes:
+    """The serialised engine of a lowered graph."""
+    trt = library()  # chooses the edition, so it comes before Polygraphy
+    from polygraphy.backend import trt as polygraphy
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    smallest = input_shapes(model, Shape(1, STRIDE, STRIDE, 1))
+    largest = input_shapes(model, Shape(profile.batch, profile.size, profile.size, profile.boxes))
+    ranges = polygraphy.Profile()
+    for name in smallest:
+        ranges.add(name, smallest[name], largest[name], largest[name])
+    try:
+        with G_LOGGER.verbosity(G_LOGGER.ERROR):
+            builder, network, parser = polygraphy.network_from_onnx_bytes(serialise(model), strongly_typed=True)
+            made = sum(layer.type == trt.module.LayerType.PLUGIN_V3 for layer in network)
+            wanted = len(pooling_nodes(model))
+            if made != wanted:
+                raise DiffdetError(f"{trt.name} made {made} of {wanted} plugin layers; report this")
+            config = trt.builder_config(builder, network, ranges)
+            return bytes(polygraphy.engine_bytes_from_network((builder, network, parser), config, trt.timing_cache()))
+    except PolygraphyException as error:
+        message = f"{trt.name} could not build the engine ({first_line(error)}); try smaller limits"
+        raise DiffdetError(message) from error
+
+
+def build(bundle: Bundle, precision: str, profile: Profile, route: str | None = None) -> Engines:
+    """Build and store the engines, by default for the best route. Nothing is stored unless all succeed."""
+    trt, gpu = library(), driver.first_gpu()
+    if not trt.rtx and not gpu:
+        raise DiffdetError(f"{trt.name} needs a GPU to build engines, and none was found; build on the target")
+    if gpu and (obstacle := trt.obstacle(gpu)):
+        raise DiffdetError(obstacle)
+    variant = Variant(bundle, precision)
+    models = at_precision(variant.graphs(), precision, variant.wide)
+    record = Record.wanted(bundle, precision, profile, route)
+    with building(bundle):
+        log.info("building %s engines with %s; this happens once, and can take minutes", precision, trt.name)
+        if record.route == PLUGIN:
+            trt.load_plugin()
+        plans = {"backbone": compile_graph(lower_backbone(models["backbone"]), profile)}
+        head: list[str | Pooling] = []
+        for part in lower_head(models["head"], record.route):
+            if isinstance(part, Pooling):
+                head.append(part)
+            else:
+                name = f"head{len(plans)}"
+                plans[name] = compile_graph(part, profile)
+                head.append(name)
+        return Engines.save(bundle, replace(record, head=tuple(head)), plans)

@@ -1,0 +1,10 @@
+"""The bundle: a movable folder of graphs, weights and a probe, described by its manifest."""
+
+from .calibration import Calibration, Variant
+from .folder import BUILTIN, Bundle, read_checked
+from .manifest import GRAPHS, MANIFEST, PROBE, WEIGHTS, Manifest, digest
+
+__all__ = [
+    "BUILTIN", "GRAPHS", "MANIFEST", "PROBE", "WEIGHTS",
+    "Bundle", "Calibration", "Manifest", "Variant", "digest", "read_checked",
+]  # fmt: skip

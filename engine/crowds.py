@@ -1,0 +1,42 @@
+"""When a tile has too many objects for its boxes, and how it is then split.
+
+Several boxes gather on each object, so a pass starts to miss objects long before it has a detection for every box.
+More boxes would not do: ReDiffDet's backbone gives a fixed number of conditional boxes, and an engine has a limit.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..geometry.resize import STRIDE
+from .settings import Settings
+
+_BOXES_PER_OBJECT = 5
+_PART = 0.6  # of the tile's side, so that two parts with their overlap cover it
+_SMALLEST_PART = 128  # in the model's pixels
+
+
+def _part_side(shape: tuple[int, ...], settings: Settings) -> int:
+    """In the model's pixels. Sides step down from the model's tile, so that parts have only a few shapes."""
+    rule = settings.manifest.resize
+    longest, side = max(rule.scaled(shape)), rule.tile_side
+    while side > 0.8 * longest:
+        side = min(side - STRIDE, STRIDE * round(side * _PART / STRIDE))
+    return side
+
+
+def must_split(rows: np.ndarray, shape: tuple[int, ...], settings: Settings) -> bool:
+    """Whether the rows of a tile of this shape show it to be crowded. A chosen number of boxes is obeyed."""
+    if not settings.follows_image:
+        return False
+    objects = np.count_nonzero(rows[:, 5] >= settings.manifest.score)
+    crowded = objects * _BOXES_PER_OBJECT > settings.for_tile(shape).boxes
+    return crowded and _part_side(shape, settings) >= _SMALLEST_PART
+
+
+def for_parts(shape: tuple[int, ...], settings: Settings) -> Settings:
+    """Settings that cut a tile of this shape into parts, which the model sees at the scale that it saw the tile."""
+    rule, side = settings.manifest.resize, _part_side(shape, settings)
+    tile = round(side / rule.factor(shape))
+    same_scale = replace(rule, long_side=side, short_side=side, enlarge=True, square=False, tile=0)
+    return replace(settings.with_resize(same_scale), tile=tile, overlap=None)

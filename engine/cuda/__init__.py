@@ -1,0 +1,1 @@
+"""The CUDA driver, device memory, GPU images and captured frames."""

@@ -1,0 +1,50 @@
+// The plugin's side of RoIAlign. Python launches the same kernels by `RoiAlign.launches` in kernels.py.
+#include "roi_align_launch.h"
+
+#include <cstdint>
+
+#include "roi_align.cu"
+
+namespace diffdet {
+namespace {
+
+// Whether channels can move a field at a time, in 16-byte accesses.
+bool has_fields(const DiffdetRoiAlign& args) {
+  uintptr_t addresses = reinterpret_cast<uintptr_t>(args.output);
+  for (int i = 0; i < args.level_count; ++i) addresses |= reinterpret_cast<uintptr_t>(args.levels[i].data);
+  return args.channels % kField == 0 && addresses % 16 == 0;
+}
+
+}  // namespace
+
+const char* invalid(const DiffdetRoiAlign& args) {
+  if (args.level_count < 1 || args.level_count > DIFFDET_MAX_LEVELS) return "there must be 1 to 6 levels";
+  for (int i = 0; i < args.level_count; ++i)
+    if (args.levels[i].height < 1 || args.levels[i].width < 1 || !(args.levels[i].stride > 0))
+      return "every level needs a positive size and stride";
+  for (int i = 0; i < args.level_count; ++i)
+    if (double(args.levels[i].height) * args.levels[i].width * args.channels > INT32_MAX) return "a level is too large";
+  if (args.batch < 0 || args.boxes_per_image < 0 || args.channels < 1) return "a count is out of range";
+  if (args.bins < 1 || args.bins > 64) return "bins must be 1 to 64";
+  if (args.samples < 0 || args.samples > DIFFDET_MAX_SAMPLES) return "samples must be 0 to 256";
+  if (!(args.finest > 0)) return "finest must be positive";
+  if (args.orientations != 1 && !(args.orientations == kField && has_fields(args)))
+    return "orientations must be 1, or 8 with whole fields of channels at 16-byte addresses";
+  return nullptr;
+}
+
+const char* launch_roi_align(const DiffdetRoiAlign& args, cudaStream_t stream) {
+  if (const char* failure = invalid(args)) return failure;
+  if (args.batch == 0 || args.boxes_per_image == 0) return nullptr;
+  const bool fields = has_fields(args);
+  const int items = args.bins * args.bins * args.channels / (fields ? kField : 1);
+  const int blocks = divide_up(items, kRoiThreads), threads = 32 * divide_up(items, 32 * blocks);
+  const auto by_fields = args.half ? diffdet_roi_align_half_fields : diffdet_roi_align_float_fields;
+  const auto by_channels = args.half ? diffdet_roi_align_half : diffdet_roi_align_float;
+  const auto kernel = fields ? by_fields : by_channels;
+  kernel<<<dim3(args.batch * args.boxes_per_image, blocks), threads, 0, stream>>>(args);
+  const cudaError_t status = cudaGetLastError();
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
+}  // namespace diffdet
