@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..engine.backends.interface import Step
-from ..engine.graphs.editing import FLOAT, add_cast, inputs_of, name_of, tidy
+from ..engine.graphs.editing import FLOAT, add_cast, inputs_of, name_of, serialise, tidy
 from ..engine.graphs.half import LAYERS, half_weight
+from ..engine.graphs.products import split_products
 from ..errors import DiffdetError
 from ..models.base import Model
 from .operators import unsupported
@@ -18,9 +19,8 @@ _BATCH = {0: "batch"}
 _BOXES = {0: "batch", 1: "boxes"}
 
 
-def _stored_as_half(exported: onnx.ModelProto) -> onnx.ModelProto:
+def _store_as_half(model: ir.Model) -> None:
     """Keep matrices and filters in FP16, behind a Cast that runtimes fold when they load the graph."""
-    model = ir.from_proto(exported)
     graph = model.graph
     for weight in dict.fromkeys(inputs_of(node)[1] for node in graph if node.op_type in LAYERS):
         if weight.is_initializer():
@@ -29,7 +29,6 @@ def _stored_as_half(exported: onnx.ModelProto) -> onnx.ModelProto:
             del graph.initializers[name]
             weight.replace_all_uses_with(add_cast(graph, stored, FLOAT, name))
     tidy(model)
-    return ir.to_proto(model)
 
 
 def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
@@ -40,10 +39,13 @@ def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
         raise DiffdetError(
             f"the model needs {', '.join(strangers)}, which TensorRT 10.3 may lack; use another backbone"
         )
+    edited = ir.from_proto(model)
+    split_products(edited)
     if half_weights:
-        model = _stored_as_half(model)
-    onnx.checker.check_model(model)
-    return model.SerializeToString()
+        _store_as_half(edited)
+    content = serialise(edited)
+    onnx.checker.check_model(content)
+    return content
 
 
 def _example() -> tuple[Tensor, Tensor]:

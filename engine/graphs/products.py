@@ -1,0 +1,65 @@
+"""Splits a matrix product at its weights, so that its result need not be copied apart.
+
+The dynamic weights are the head's largest tensor: one product makes both matrices of every box.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from .editing import add_node, add_weight, array_of, inputs_of, name_of, tidy
+
+
+def _is_weight(value: ir.Value) -> bool:
+    """Whether it is stored in the graph, perhaps in FP16 or INT8 behind the node that converts it."""
+    producer = value.producer()
+    if producer is None:
+        return value.is_initializer()
+    return producer.op_type in ("Cast", "DequantizeLinear") and all(map(_is_weight, inputs_of(producer)))
+
+
+def _part(graph: ir.Graph, weight: ir.Value, axis: int, index: int, count: int) -> ir.Value:
+    """One of `count` equal parts of a weight."""
+    name, producer = f"{name_of(weight)}.part{index}", weight.producer()
+    if producer is None:
+        return add_weight(graph, name, np.ascontiguousarray(np.split(array_of(weight), count, axis)[index]))
+    stored, *scales = inputs_of(producer)
+    inputs = [_part(graph, stored, axis, index, count)]
+    for scale in scales:  # and zero points: one for all, or one for each output
+        inputs.append(_part(graph, scale, 0, index, count) if array_of(scale).size > 1 else scale)
+    attributes = {key: attribute.value for key, attribute in producer.attributes.items()}
+    part = add_node(graph, producer.op_type, inputs, name, **attributes)
+    part.type = weight.type
+    return part
+
+
+def _splits_a_product(node: ir.Node) -> bool:
+    """Whether it cuts the columns of a Gemm with stored weights into equal parts, and is that Gemm's only reader."""
+    if node.op_type != "Split" or len(inputs_of(node)) > 1 or node.attributes.get_int("axis") not in (1, -1):
+        return False
+    whole = inputs_of(node)[0]
+    product = whole.producer()
+    if product is None or product.op_type != "Gemm" or len(whole.uses()) > 1 or whole.is_graph_output():
+        return False
+    return all(map(_is_weight, inputs_of(product)[1:]))
+
+
+def split_products(model: ir.Model) -> None:
+    """Replace each Gemm whose result is only split by one Gemm for each part, in place. The parts keep their names."""
+    graph = model.graph
+    splits = list(filter(_splits_a_product, graph))
+    for split in splits:
+        product = inputs_of(split)[0].producer()
+        assert product is not None
+        features, weight, *biases = inputs_of(product)
+        columns = 0 if product.attributes.get_int("transB") else 1
+        attributes = {key: attribute.value for key, attribute in product.attributes.items()}
+        count = len(split.outputs)
+        for index, output in enumerate(split.outputs):
+            inputs = [features, _part(graph, weight, columns, index, count)]
+            inputs += [_part(graph, bias, -1, index, count) for bias in biases]
+            part = add_node(graph, "Gemm", inputs, name_of(output), **attributes)
+            part.type, part.shape = output.type, output.shape
+            output.replace_all_uses_with(part, replace_graph_outputs=True)
+        graph.remove(split, safe=True)
+    if splits:
+        tidy(model)
