@@ -1,7 +1,7 @@
 """Compares each back end and precision with FP32 on ONNX Runtime, on the same noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,9 @@ from ..engine.checks import probe, tensors
 from ..engine.checks.detections import compare, dithered
 from ..engine.checks.tensors import INT8_MAP_ERROR, Tolerance, graph_of
 from ..engine.detector import Detector
-from ..engine.sampling import Job
+from ..engine.sampling import Job, Pending
 from ..engine.sources import load
-from ..engine.tiling import representative_tile
+from ..engine.tiling import TileRunner, representative_tile
 from ..errors import DiffdetError
 from .accuracy import Accuracy, detect_all, score
 
@@ -72,6 +72,17 @@ def _tensors(detector: Detector, job: Job, features: Tensors | None = None) -> T
         return dict(tensors.outputs(sampler.backend.graphs(job.shape), tensors.first_step_inputs(job), features))
 
 
+@dataclass(frozen=True)
+class _Dithering:
+    """Changes each tile by one grey level on its way to the detector, so chance is measured on the very same tiles."""
+
+    detector: Detector
+
+    def start(self, jobs: Sequence[Job]) -> Pending:
+        (job,) = jobs
+        return self.detector.sampler.start(Job(list(map(dithered, job.images)), job.settings))
+
+
 class Reference:
     """FP32 on ONNX Runtime, itself checked against the probe that PyTorch recorded at export."""
 
@@ -86,15 +97,18 @@ class Reference:
                 return
             self._found = list(detect_all(detector, sources, **options))
             settings = detector.settings(**{**options, "score": 0})
-            some = sources[:: -(-len(sources) // _CHANCE_IMAGES)]
-            tiles = (representative_tile(load(source, settings.reading), settings) for source in some)
-            usable = [np.array(tile.pixels) for tile in tiles if not tile.is_blank]
-            if not usable:
+            stride = -(-len(sources) // _CHANCE_IMAGES)
+            shaken = TileRunner(_Dithering(detector).start, [settings])
+            self._jobs: list[Job] = []
+            by_chance = []
+            for source in sources[::stride]:
+                image = load(source, settings.reading)
+                by_chance += shaken.detect_one(image)
+                if len(self._jobs) < _TENSOR_IMAGES and not (tile := representative_tile(image, settings)).is_blank:
+                    self._jobs.append(Job([np.array(tile.pixels)], settings.for_tile(tile.pixels.shape)))
+            if not self._jobs:
                 raise DiffdetError("the images are blank, so they can show no difference; give real ones")
-            runner = detector.runner(replace(settings, tile=0, overlap=None))
-            plain = [runner.detect_one(pixels)[0] for pixels in usable]
-            self._chance = compare(plain, [runner.detect_one(dithered(pixels))[0] for pixels in usable])
-            self._jobs = [Job([pixels], settings) for pixels in usable[:_TENSOR_IMAGES]]
+            self._chance = compare(self._found[::stride], by_chance)
             self.verdict.changed = self._chance.percent
             self._tensors = [_tensors(detector, job) for job in self._jobs]
         self.verdict.accuracy = score(samples, self._found)[0] if samples else None

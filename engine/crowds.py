@@ -11,15 +11,20 @@ import numpy as np
 from ..geometry.resize import STRIDE
 from .settings import Settings
 
-_BOXES_PER_OBJECT = 5
+_BOXES_PER_OBJECT = 6
 _PART = 0.6  # of the tile's side, so that two parts with their overlap cover it
 _SMALLEST_PART = 128  # in the model's pixels
 
 
+def _scale(shape: tuple[int, ...], settings: Settings) -> float:
+    """Parts are seen at the tile's scale. But an image that was shrunk only to save tiling it gets its own back."""
+    rule = settings.manifest.resize
+    return 1.0 if settings.tile is None and rule.tile and not rule.enlarge else rule.factor(shape)
+
+
 def _part_side(shape: tuple[int, ...], settings: Settings) -> int:
     """In the model's pixels. Sides step down from the model's tile, so that parts have only a few shapes."""
-    rule = settings.manifest.resize
-    longest, side = max(rule.scaled(shape)), rule.tile_side
+    longest, side = max(shape[:2]) * _scale(shape, settings), settings.manifest.resize.tile_side
     while side > 0.8 * longest:
         side = min(side - STRIDE, STRIDE * round(side * _PART / STRIDE))
     return side
@@ -35,8 +40,8 @@ def must_split(rows: np.ndarray, shape: tuple[int, ...], settings: Settings) -> 
 
 
 def for_parts(shape: tuple[int, ...], settings: Settings) -> Settings:
-    """Settings that cut a tile of this shape into parts, which the model sees at the scale that it saw the tile."""
+    """Settings that cut a tile of this shape into parts."""
     rule, side = settings.manifest.resize, _part_side(shape, settings)
-    tile = round(side / rule.factor(shape))
-    same_scale = replace(rule, long_side=side, short_side=side, enlarge=True, square=False, tile=0)
-    return replace(settings.with_resize(same_scale), tile=tile, overlap=None)
+    tile = round(side / _scale(shape, settings))
+    to_side = replace(rule, long_side=side, short_side=side, enlarge=True, square=False, tile=0)
+    return replace(settings.with_resize(to_side), tile=tile, overlap=None)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..data.images import resize
 from ..errors import DiffdetError
+from . import forking
 from .backends.interface import Backend, Features, Graphs, Shape, Step, Tensor
 from .postprocess import suppress
 from .settings import Settings
@@ -132,6 +133,7 @@ class Sampler:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._lock, self._closed, self._process = threading.RLock(), False, os.getpid()
+        forking.guard(self, self._lock)
 
     @property
     def is_inherited(self) -> bool:

@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+import diffdet.engine.backends  # noqa: F401  switches ONNX Runtime's telemetry off before any test imports it
 import numpy as np
 import pytest
 from diffdet.engine.bundle import BUILTIN

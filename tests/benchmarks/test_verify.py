@@ -1,8 +1,11 @@
 import json
 
+import numpy as np
 import onnx
 import pytest
 from diffdet.benchmarks import verification
+from diffdet.data.drawing import write_picture
+from diffdet.data.simulation import radar_scene
 from onnx import numpy_helper
 from support import replace_file, write_dataset
 
@@ -63,3 +66,18 @@ def test_graphs_in_each_others_places_fail(cli, bundle_copy):
     replace_file(bundle_copy / "manifest.json", "head.onnx", backbone)
     code, _, err = cli("verify", bundle_copy)
     assert code and "the backbone graph" in err
+
+
+def test_chance_is_measured_where_a_scene_has_data(cli, tmp_path, monkeypatch):
+    scene = np.zeros((512, 3000, 3), np.uint8)
+    scene[:, :384] = radar_scene(512, 384)[0]
+    write_picture(tmp_path / "scenes" / "edge.png", scene)
+    options = ["--images", tmp_path / "scenes", "--tile", 512, "--precision", "fp16"]
+    assert cli("verify", *options, "--backend", "simulator")[0] == 0
+
+    def blind_in_fp16(detector, sources, **options):
+        return [found.above(float(detector.precision == "fp16")) for found in detector(sources, score=0, **options)]
+
+    monkeypatch.setattr(verification, "detect_all", blind_in_fp16)
+    code, out, err = cli("verify", *options, "--backend", "simulator")
+    assert code == 1 and "change beyond chance" in err, out

@@ -69,3 +69,57 @@ def test_a_fresh_process_loads_a_moved_bundle_with_no_environment(calibrated_cop
 def test_a_misspelt_option_is_named():
     with pytest.raises(TypeError, match="no option 'step'"):
         Detector()(SCENES[0], step=2)
+
+
+FORK = """
+import os, signal, sys, threading
+from diffdet import Detector
+from diffdet.data.simulation import radar_scene
+
+detector, scene, stop = Detector(backend="onnxruntime"), radar_scene(128, 256)[0], threading.Event()
+wanted = len(detector(scene))
+
+def keep_detecting():
+    while not stop.is_set():
+        detector(scene)
+
+thread = threading.Thread(target=keep_detecting)
+thread.start()
+statuses = []
+for _ in range(3):
+    child = os.fork()
+    if not child:
+        signal.alarm(30)
+        found = len(detector(scene))
+        detector.close()
+        sys.exit(found != wanted)
+    statuses.append(os.waitpid(child, 0)[1])
+stop.set()
+assert wanted and statuses == [0, 0, 0], statuses
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_during_detection_does_not_hang():
+    run = subprocess.run([sys.executable, "-c", FORK], env={**os.environ, "OMP_NUM_THREADS": "3"}, capture_output=True)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("module", ["engine.backends.onnxruntime", "calibration.procedure", "export.bundling"])
+def test_onnxruntime_is_never_imported_with_its_telemetry_on(module):
+    code = f"""
+import os, sys
+
+class Watcher:
+    def find_spec(self, name, *_):
+        if name == "onnxruntime":
+            sys.exit(0 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1" else "it is on")
+
+sys.meta_path.insert(0, Watcher())
+import diffdet.{module}
+sys.exit("it was not imported")
+"""
+    if module.startswith("export"):
+        pytest.importorskip("torch")
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0

@@ -8,6 +8,7 @@ from diffdet import Detector, DiffdetError, Scene
 from diffdet.benchmarks.sweeping import sweep
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend
+from diffdet.engine.tiling import representative_tile
 from diffdet.geometry import iou
 from support import assert_same, peak_mb, write_dataset, write_geotiff
 
@@ -85,3 +86,37 @@ def test_memory_does_not_grow_with_the_tiles(tmp_path):
 def test_eval_takes_whole_scenes(cli, tmp_path):
     assert cli("eval", write_dataset(tmp_path / "set", 1, 512), "--tile", 256, "--json", tmp_path / "ap.json")[0] == 0
     assert json.loads((tmp_path / "ap.json").read_text())["ap50"] > 90
+
+
+def test_an_image_that_is_not_finite_spoils_no_other(detector, monkeypatch):
+    backbone = OnnxRuntimeBackend.backbone
+
+    def overflow_on_white(self, image, size):
+        maps = backbone(self, image, size)
+        spoilt = (image[:, 0, 0] == 255).all(1)[:, None, None, None]
+        return {**maps, "p2": np.where(spoilt, np.float32(np.nan), maps["p2"])}
+
+    monkeypatch.setattr(OnnxRuntimeBackend, "backbone", overflow_on_white)
+    good, bad = SCENE[:128, :128], SCENE[:128, :400].copy()
+    bad[0, 0] = 255
+    (_, before), (_, failure), (_, after) = detector.stream([good, bad, good], tile=128, batch=3, score=0.1)
+    assert isinstance(failure, DiffdetError) and "not finite" in str(failure)
+    assert_same(after, before)
+
+
+def test_what_a_source_gave_before_it_failed_is_not_lost(detector):
+    def cut_short():
+        yield from [SCENE[:128, :128]] * 3
+        raise DiffdetError("cut short")
+
+    results = []
+    with pytest.raises(DiffdetError, match="cut short"):
+        results.extend(detector.stream(cut_short(), batch=2))
+    assert len(results) == 3
+
+
+def test_the_representative_tile_is_not_blank(detector):
+    scene = np.zeros((128, 1000, 3), np.uint8)
+    scene[:, :20] = SCENE[:128, :20]
+    tile = representative_tile(scene, detector.settings(tile=128))
+    assert tile.window[1].start == 0 and not tile.is_blank
