@@ -10,6 +10,7 @@ from .editing import load, name_of, tidy
 from .half import cast_to_half
 from .plan import KERNEL, PLUGIN, Pooling
 from .pooling import pooled_maps, use_plugin, use_standard_operators
+from .weighing import weigh_by_sums
 
 
 def at_precision(
@@ -47,6 +48,7 @@ def lower_head(head: ir.Model, route: str) -> list[ir.Model | Pooling]:
         use_plugin(head)
     else:
         use_standard_operators(head)
+        weigh_by_sums(head)
     return [head]
 
 
