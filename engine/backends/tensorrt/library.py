@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import metadata
 from types import ModuleType
@@ -96,11 +97,30 @@ class Library:
             limits = {self.module.MemoryPoolType.WORKSPACE: board.memory // 8} if board else None
             create = CreateConfig(profiles=[profile], memory_pool_limits=limits, load_timing_cache=self.timing_cache())
             config = create(builder, network)
+        self.set_flags(config)
+        return config
+
+    def set_flags(self, config: Any) -> None:
         config.clear_flag(self.module.BuilderFlag.TF32)  # so FP32 means FP32; Polygraphy leaves it on for TensorRT-RTX
         # The build then fails unless the engine can be captured. TensorRT 10.3 to 11.1 have no such flag.
         if hasattr(self.module.BuilderFlag, "REQUIRE_USER_ALLOCATION"):
             config.set_flag(self.module.BuilderFlag.REQUIRE_USER_ALLOCATION)
-        return config
+
+    def store_channels_last(self, network: Any, names: Collection[str]) -> None:
+        """Have these outputs, whose dimensions are (batch, c, h, w), lie in memory as (batch, h, w, c)."""
+        formats = self.module.TensorFormat
+        for output in map(network.get_output, range(network.num_outputs)):
+            if output.name in names:
+                layout = formats.HWC8 if output.dtype == self.module.DataType.HALF else formats.HWC
+                output.allowed_formats = 1 << int(layout)
+
+    def shape_in_memory(self, context: Any, output: str) -> tuple[int, ...]:
+        """An output's dimensions, in the order in which it is stored."""
+        shape = tuple(context.get_tensor_shape(output))
+        if context.engine.get_tensor_format(output) == self.module.TensorFormat.LINEAR:
+            return shape
+        batch, channels, height, width = shape
+        return batch, height, width, channels
 
 
 class Contexts:

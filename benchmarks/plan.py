@@ -1,0 +1,156 @@
+"""A frame's launches and memory traffic on a GPU, from TensorRT-RTX's plan. It needs no GPU.
+
+A launch costs the bytes of its inputs, weights and outputs, whoever wrote the kernel, and caches are ignored. That
+is a model of cost, and not a time.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ..engine.backends.interface import Shape
+from ..engine.backends.tensorrt.inspection import CAPABILITY, EnginePlan, Launch, inspect, planner
+from ..engine.bundle import Bundle, Variant
+from ..engine.graphs.lowering import at_precision, lower_backbone, lower_head
+from ..engine.graphs.plan import KERNEL, STANDARD, Pooling
+from ..engine.settings import Settings
+from ..plugins.kernels import Nms, Resize
+
+OURS, PEER = "diffdet", "standard operators"
+_ROUTES = {OURS: KERNEL, PEER: STANDARD}
+_LARGEST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Part:
+    """An engine, or a kernel of ours. The counts are for one run, and a frame has `runs` of them."""
+
+    name: str
+    launches: int
+    bytes: int
+    runs: int = 1
+    scratch: int = 0
+    kernels: tuple[Launch, ...] = ()  # of an engine
+
+    @classmethod
+    def of(cls, name: str, engine: EnginePlan, runs: int = 1) -> "Part":
+        moved = sum(launch.bytes for launch in engine.launches)
+        return cls(name, len(engine.launches), moved, runs, engine.scratch, tuple(engine.launches))
+
+
+@dataclass(frozen=True)
+class FramePlan:
+    parts: list[Part]
+
+    @property
+    def launches(self) -> int:
+        return sum(part.runs * part.launches for part in self.parts)
+
+    @property
+    def gigabytes(self) -> float:
+        return sum(part.runs * part.bytes for part in self.parts) / 1e9
+
+    @property
+    def scratch(self) -> int:
+        """The engines run in turn, and share it."""
+        return max(part.scratch for part in self.parts)
+
+    def to_json(self) -> dict[str, Any]:
+        parts = [{**vars(part), "kernels": [launch._asdict() for launch in part.kernels]} for part in self.parts]
+        return {"launches": self.launches, "gigabytes": self.gigabytes, "scratch": self.scratch, "parts": parts}
+
+    def table(self, title: str) -> list[str]:
+        def row(name: str, launches: int, moved: float, scratch: int) -> str:
+            return f"  {name:<28}{launches:>9}{moved / 1e6:>11.1f}{f'{scratch / 1e6:.1f}' if scratch else '':>12}"
+
+        lines = [f"{title:<30}{'launches':>9}{'MB moved':>11}{'MB scratch':>12}"]
+        for part in self.parts:
+            name = part.name if part.runs == 1 else f"{part.name}, {part.runs} times"
+            lines.append(row(name, part.runs * part.launches, part.runs * part.bytes, part.scratch))
+        lines.append(row("frame", self.launches, self.gigabytes * 1e9, self.scratch))
+        kernels = [(launch.bytes, part.name, launch.name) for part in self.parts for launch in part.kernels]
+        lines.append("  TensorRT's largest kernels, in MB:")
+        for moved, engine, name in sorted(kernels, reverse=True)[:_LARGEST_SHOWN]:
+            lines.append(f"  {moved / 1e6:>9.1f}  {engine}: {name[:60]}")
+        return lines
+
+
+@dataclass(frozen=True)
+class Plans:
+    precision: str
+    shape: Shape
+    settings: Settings
+    frames: dict[str, FramePlan]
+
+    def to_json(self) -> dict[str, Any]:
+        batch, height, width, boxes = self.shape
+        about = {"tensorrt": planner().name, "compute_capability": CAPABILITY / 10, "precision": self.precision}
+        shapes = {"batch": batch, "canvas_hw": (height, width), "steps": self.settings.steps, "boxes": boxes}
+        plan = {name: frame.to_json() for name, frame in self.frames.items()}
+        return {"family": self.settings.manifest.family, **about, **shapes, "plan": plan}
+
+    def __str__(self) -> str:
+        batch, height, width, boxes = self.shape
+        lines = [
+            f"The plan of {planner().name} for compute capability {CAPABILITY / 10}, in {self.precision}: "
+            f"batch {batch}, {width} x {height}, steps {self.settings.steps}, boxes {boxes}",
+            "Bytes are each launch's inputs and outputs, without caches: a model of cost, not a time.",
+        ]
+        for name, frame in self.frames.items():
+            lines += ["", *map(str.rstrip, frame.table(name))]
+        ours, peer = self.frames[OURS].gigabytes, self.frames[PEER].gigabytes
+        lines += ["", f"{OURS} moves {ours:.3g} GB, which is {ours / peer:.0%} of the {peer:.3g} GB of {PEER}"]
+        return "\n".join(lines)
+
+
+def _resize(image: tuple[int, int], shape: Shape, settings: Settings) -> Part:
+    rule, canvas, kernel = settings.manifest.resize, (shape.height, shape.width), Resize()
+    kernel.set_sizes(image, rule.scaled(image), canvas, rule.antialias)
+    return Part("resize", len(kernel.launches()), 3 * (image[0] * image[1] + canvas[0] * canvas[1]), shape.batch)
+
+
+def _nms(shape: Shape, settings: Settings) -> Part:
+    """It reads the boxes and scores, writes and reads its workspace, and writes rows of 7."""
+    candidates, classes = settings.pooled_steps * shape.boxes, len(settings.manifest.classes)
+    kernel = Nms(steps=settings.groups, batch=shape.batch, boxes_per_step=candidates // settings.groups)
+    kernel.classes = classes
+    moved = 4 * shape.batch * candidates * (5 + classes + 7) + 2 * Nms.workspace_bytes(shape.batch, candidates)
+    return Part("NMS", len(kernel.launches()), moved)
+
+
+def _pooling(number: int, launch: Pooling, tensors: Mapping[str, int], steps: int) -> Part:
+    moved = sum(tensors[name] for name in (launch.boxes, *launch.maps, launch.output))
+    return Part(f"pooling {number}", 1, moved, steps)
+
+
+def _head(head: ir.Model, route: str, backbone: EnginePlan, shape: Shape, steps: int) -> list[Part]:
+    pieces = lower_head(head, route)
+    engines = {index: inspect(piece, shape) for index, piece in enumerate(pieces) if isinstance(piece, ir.Model)}
+    # Every tensor that a kernel of ours touches is an input or an output of some engine.
+    tensors = {name: size for engine in (backbone, *engines.values()) for name, size in engine.tensors.items()}
+    parts, engine_count, kernel_count = [], 0, 0
+    for index, piece in enumerate(pieces):
+        if isinstance(piece, ir.Model):
+            engine_count += 1
+            parts.append(Part.of(f"head {engine_count}" if len(engines) > 1 else "head", engines[index], steps))
+        else:
+            kernel_count += 1
+            parts.append(_pooling(kernel_count, piece, tensors, steps))
+    return parts
+
+
+def plan(bundle: Bundle, precision: str, settings: Settings, image: tuple[int, int], batch: int = 1) -> Plans:
+    """Our frame and the peer's, for a batch of untiled images of this (height, width). Only their heads differ."""
+    planner()  # refuses before the graphs are loaded
+    variant, settings = Variant(bundle, precision), settings.for_tile(image)
+    shape = Shape(batch, *settings.manifest.resize.canvas(image), settings.boxes)
+    models = at_precision(variant.graphs(), precision, variant.wide)
+    backbone = inspect(lower_backbone(models["backbone"]), shape)
+    before, after = [_resize(image, shape, settings), Part.of("backbone", backbone)], [_nms(shape, settings)]
+    frames = {
+        name: FramePlan([*before, *_head(models["head"].clone(), route, backbone, shape, settings.steps), *after])
+        for name, route in _ROUTES.items()
+    }
+    return Plans(precision, shape, settings, frames)
