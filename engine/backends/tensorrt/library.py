@@ -114,10 +114,10 @@ class Library:
                 layout = formats.HWC8 if output.dtype == self.module.DataType.HALF else formats.HWC
                 output.allowed_formats = 1 << int(layout)
 
-    def shape_in_memory(self, context: Any, output: str) -> tuple[int, ...]:
+    def shape_in_memory(self, engine: Any, context: Any, output: str) -> tuple[int, ...]:
         """An output's dimensions, in the order in which it is stored."""
         shape = tuple(context.get_tensor_shape(output))
-        if context.engine.get_tensor_format(output) == self.module.TensorFormat.LINEAR:
+        if engine.get_tensor_format(output) == self.module.TensorFormat.LINEAR:
             return shape
         batch, channels, height, width = shape
         return batch, height, width, channels
