@@ -1,5 +1,6 @@
 """The one rule by which any samples become 8-bit RGB: which bands, which levels, and black for no data."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -10,12 +11,12 @@ import cv2
 import numpy as np
 
 from ..errors import DiffdetError
-from ..geometry.tiles import Tiling, Window
+from ..geometry.tiles import Window
 from . import ENCODINGS
 from .measuring import Levels, measure
 
-_SAMPLED_PIXELS = 4_000_000
-_BLOCK = 2048
+_SAMPLED_PIXELS = 2_100_000  # all of a full HD frame
+_BLOCK = 1024
 # A video's levels, in shares of their range: an end stays while it is this near, and then moves this far in a frame.
 _NEAR, _DRIFT = 0.05, 0.005
 _MEASURE_EVERY = 5  # frames
@@ -72,12 +73,19 @@ class Reading:
 def _thinned(samples: Callable[[Window], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     """Every so many rows and columns of an image, as floats, read a block at a time."""
     step = math.ceil(math.sqrt(shape[0] * shape[1] / _SAMPLED_PIXELS))
-    if max(shape[:2]) <= _BLOCK:
-        return as_floats(samples((slice(None), slice(None)))[::step, ::step])
-    rows: dict[int, list[np.ndarray]] = {}
-    for window in Tiling.of(shape, _BLOCK, 0).windows():
-        rows.setdefault(window[0].start, []).append(as_floats(samples(window)[::step, ::step]))
-    return np.vstack([np.hstack(blocks) for blocks in rows.values()])
+    if step == 1:
+        return as_floats(samples((slice(None), slice(None))))
+    side = max(1, _BLOCK // step)  # of a thinned block
+    height, width = math.ceil(shape[0] / step), math.ceil(shape[1] / step)
+    thinned = None
+    for top, left in itertools.product(range(0, height, side), range(0, width, side)):
+        window = slice(top * step, (top + side) * step), slice(left * step, (left + side) * step)
+        block = as_floats(samples(window)[::step, ::step])
+        if thinned is None:
+            thinned = np.empty((height, width, block.shape[2]), block.dtype)
+        thinned[top : top + side, left : left + side] = block
+    assert thinned is not None
+    return thinned
 
 
 class SteadyLevels:

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from ..data.images import as_rgb, open_image
+from ..data.images import as_rgb, open_image, read_whole
 from ..data.levels import Reading
 from ..data.scenes import Pixels, Scene
 from ..errors import DiffdetError
@@ -25,7 +25,7 @@ def load(source: Source, reading: Reading) -> Pixels | GpuImage:
         return as_rgb(source, reading)
     if isinstance(source, str | os.PathLike):
         scene = open_image(Path(source), reading)
-        return np.asarray(scene) if scene.shape[0] * scene.shape[1] <= _READ_AHEAD_PIXELS else scene
+        return read_whole(scene) if scene.shape[0] * scene.shape[1] <= _READ_AHEAD_PIXELS else scene
     if isinstance(source, Scene):
         return source
     if hasattr(source, "__cuda_array_interface__"):
@@ -33,9 +33,25 @@ def load(source: Source, reading: Reading) -> Pixels | GpuImage:
     raise DiffdetError(f"an image must be a path, a NumPy array or a CUDA array, not {type(source).__name__}")
 
 
-def read_ahead(sources: Iterable[Source], reading: Reading) -> Iterator[Pixels | GpuImage | DiffdetError]:
-    """Decode a few files in threads while the model runs. Arrays are copied, as a camera may refill its buffer."""
+def _is_one_image(sources: object) -> bool:
+    """An array of four axes is a run of images. With fewer, its rows would each be taken for one."""
+    if isinstance(sources, np.ndarray):
+        return sources.ndim < 4 and sources.dtype.kind not in "OU"  # those hold images or paths
+    if hasattr(sources, "__cuda_array_interface__"):
+        return len(sources.__cuda_array_interface__["shape"]) < 4
+    return isinstance(sources, str | os.PathLike | Scene)
 
+
+def read_ahead(sources: Iterable[Source], reading: Reading) -> Iterator[Pixels | GpuImage | DiffdetError]:
+    """Each source's image or error, in order. A few files are decoded in threads while the model runs."""
+    if _is_one_image(sources):
+        raise DiffdetError(
+            "stream takes several images, not one; pass [image], or list(stack) for a stack of grey ones"
+        )
+    return _read_ahead(sources, reading)
+
+
+def _read_ahead(sources: Iterable[Source], reading: Reading) -> Iterator[Pixels | GpuImage | DiffdetError]:
     def attempt(source: Source) -> Pixels | GpuImage | DiffdetError:
         try:
             return load(source, reading)
@@ -43,13 +59,15 @@ def read_ahead(sources: Iterable[Source], reading: Reading) -> Iterator[Pixels |
             return error
 
     with ThreadPoolExecutor(_READERS) as pool:
-        waiting: deque[Future[Any]] = deque()
+        waiting: deque[Future[Pixels | GpuImage | DiffdetError]] = deque()
         for source in sources:
-            if is_file := isinstance(source, str | os.PathLike):
+            if isinstance(source, str | os.PathLike):
                 waiting.append(pool.submit(attempt, source))
-            while len(waiting) > _READERS * is_file:
+                if len(waiting) > _READERS:
+                    yield waiting.popleft().result()
+                continue
+            while waiting:
                 yield waiting.popleft().result()
-            if not is_file:
-                yield attempt(source.copy() if isinstance(source, np.ndarray) else source)
+            yield attempt(source.copy() if isinstance(source, np.ndarray) else source)  # a camera may refill its buffer
         while waiting:
             yield waiting.popleft().result()

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ..errors import DiffdetError, require
 from . import options
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ..data.outputs import ResultFolder
     from ..data.recording import AddFrame
     from ..data.results import Detections
+    from ..data.scenes import Pixels
     from ..data.video import Frame, Video
     from ..engine.cluster import Cluster
     from ..engine.detector import Detector
@@ -91,7 +92,7 @@ class _Run:
                     if isinstance(found, DiffdetError):
                         raise found
                     if folder:
-                        folder.write(path, image, found)
+                        folder.write(path, cast("Pixels", image), found)  # a file is never a GPU image
                     else:
                         _print(path, found)
                     self._count(found)

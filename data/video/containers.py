@@ -25,7 +25,8 @@ _TAIL_BYTES = 1 << 20
 
 
 def _mp4(file: BinaryIO, size: int) -> bool:
-    position, kinds = 0, []
+    position = 0
+    kinds: list[bytes] = []
     while position + 8 <= size:
         file.seek(position)
         length, kind, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\xff"))

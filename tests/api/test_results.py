@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 from diffdet import Video
 from diffdet.data.drawing import write_picture
@@ -147,6 +148,16 @@ def test_any_name_keeps_the_table_and_the_files_whole(detect, cli, tmp_path):
     assert {len(row) for row in rows} == {8} and {row[0] for row in rows} == {r"a\tb.png", r"a\nb.png", r"caf\xe9.png"}
     write_geotiff(tmp_path / "a.tif", SCENE).rename(os.fsdecode(b"caf\xe9.tif"))
     assert_refused(cli("detect", os.fsdecode(b"caf\xe9.tif")), r"caf\xe9.tif", "not UTF-8")
+
+
+def test_the_levels_in_the_json_give_the_same_result_again(detect, tmp_path):
+    write_geotiff(tmp_path / "a.tif", 20 * np.log10(SCENE[..., :1] / np.float32(255)))
+    detect(["a.tif", "x.png"])
+    assert json.loads((tmp_path / "out/x.png.json").read_text())["levels"] is None
+    first = json.loads((tmp_path / "out/a.tif.json").read_text())
+    assert first["encoding"] == "decibels" and first["levels"][0] < -20 and first["detections"]
+    assert detect(["a.tif"], "--levels", "{},{}".format(*first["levels"]), "--encoding", "decibels")[0] == 0
+    assert json.loads((tmp_path / "out/a.tif.json").read_text()) == first
 
 
 @pytest.fixture

@@ -47,6 +47,12 @@ def test_a_blemish_does_not_set_the_levels(names, unit):
     assert_alike(image[intact], wanted[intact], 2)
 
 
+def test_a_scene_that_is_measured_in_blocks_gets_the_levels_of_its_frames():
+    scene = np.tile(THERMAL[:255, :319], (9, 7))
+    scene[2100:2140, 2100:2140] = 16383
+    assert as_rgb(scene).levels[:2] == pytest.approx(as_rgb(THERMAL).levels[:2], abs=8)
+
+
 def test_a_picture_less_its_mean_is_not_taken_for_decibels():
     assert as_rgb(60 * TERRAIN / TERRAIN.std() + 5 * NOISE - 30).levels.encoding == "linear"
 
@@ -104,6 +110,14 @@ def test_any_samples_get_levels_that_can_be_given_again(samples, encoding):
 def test_channels_first_arrays_are_refused(shape, bands):
     with pytest.raises(DiffdetError, match="bands first"):
         as_rgb(np.zeros(shape, np.uint8), Reading(bands))
+
+
+def test_stream_refuses_one_image_at_once_and_takes_a_stack():
+    detector, image = Detector(), np.zeros((64, 96, 3), np.uint8)
+    for one in (image, image[..., 0], "a.png"):
+        with pytest.raises(DiffdetError, match="several images"):
+            detector.stream(one)
+    assert [seen.shape for seen, _ in detector.stream(np.stack([image] * 2))] == [image.shape] * 2
 
 
 def test_a_hyperspectral_cube_is_not_taken_for_one():
