@@ -17,6 +17,7 @@ from .measuring import Levels, measure
 
 _SAMPLED_PIXELS = 2_100_000  # all of a full HD frame
 _BLOCK = 1024
+_MIN_DEAD_LINE = 64  # pixels
 # A video's levels, in shares of their range: an end stays while it is this near, and then moves this far in a frame.
 _NEAR, _DRIFT = 0.05, 0.005
 _MEASURE_EVERY = 5  # frames
@@ -152,10 +153,29 @@ def as_floats(samples: np.ndarray) -> np.ndarray:
     return np.ma.filled(real.astype(np.result_type(real.dtype, np.float32)), np.nan)
 
 
+def _mend_dead_columns(values: np.ndarray, levels: Levels) -> None:
+    """Give a lone column that is stuck at one value outside the levels the mean of its neighbours, in place.
+
+    A black or white line would cut the objects that it crosses in two.
+    """
+    if len(values) < _MIN_DEAD_LINE:
+        return
+    top = values[0]
+    outside = ((top < levels.low) | (top > levels.high)) & np.isfinite(top)
+    suspects = np.flatnonzero((outside & (values[len(values) // 2] == top) & (values[-1] == top)).all(1))
+    dead = {column for column in suspects.tolist() if (values[:, column] == top[column]).all()}
+    for column in dead:
+        if 0 < column < len(top) - 1 and not dead & {column - 1, column + 1}:
+            values[:, column] = values[:, column - 1] / 2 + values[:, column + 1] / 2
+
+
 def to_rgb(samples: np.ndarray, levels: Levels | None, inverted: bool = False) -> np.ndarray:
     """Samples (h, w, 1 or 3), which may be masked, as 8-bit RGB. If `inverted`, the lower level is white."""
     if levels:
         values = as_floats(samples)
+        with np.errstate(invalid="ignore", over="ignore"):
+            _mend_dead_columns(values, levels)
+            _mend_dead_columns(values.swapaxes(0, 1), levels)
         grey = levels.stretch(values)
         if inverted:
             grey = 255 - grey

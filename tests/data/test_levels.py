@@ -47,6 +47,15 @@ def test_a_blemish_does_not_set_the_levels(names, unit):
     assert_alike(image[intact], wanted[intact], 2)
 
 
+@pytest.mark.parametrize("value", [0, 16383])
+@pytest.mark.parametrize("line", [np.s_[:, 100], np.s_[100]], ids=["column", "row"])
+def test_a_dead_line_is_filled_in_but_no_data_stays_black(line, value):
+    frame = THERMAL.copy()
+    frame[line] = value
+    assert_alike(as_rgb(frame)[line], as_rgb(THERMAL)[line], 2)
+    assert not as_rgb(np.ma.masked_equal(frame, value))[line].any()
+
+
 def test_a_scene_that_is_measured_in_blocks_gets_the_levels_of_its_frames():
     scene = np.tile(THERMAL[:255, :319], (9, 7))
     scene[2100:2140, 2100:2140] = 16383
