@@ -1,4 +1,4 @@
-"""Lets one formula serve NumPy at run time and PyTorch in training and export."""
+"""Lets one formula serve NumPy at run time, PyTorch in training and export, and ONNX in a package."""
 
 import sys
 from typing import Any, TypeAlias
@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Array: TypeAlias = Any
-"""A NumPy array or a PyTorch tensor."""
+"""A NumPy array, a PyTorch tensor, or a tensor of an ONNX graph that `export.package` is writing."""
 
 
 def namespace(array: Array) -> Any:
     """The library that `array` belongs to. Never imports torch."""
-    return np if isinstance(array, (np.ndarray, np.generic)) else sys.modules["torch"]  # torch.compile cannot trace `|`
+    if isinstance(array, (np.ndarray, np.generic)):  # torch.compile cannot trace `|`
+        return np
+    return array.tracer if hasattr(array, "tracer") else sys.modules["torch"]
 
 
 def columns(array: Array) -> list[Array]:

@@ -39,6 +39,20 @@ def corners(boxes: Array) -> Array:
     return boxes[..., None, :2] + xp.stack([-u - v, u - v, u + v, v - u], -2)
 
 
+def clip_to_image(boxes: Array, rule: str, width: float, height: float) -> Array:
+    """Boxes (..., 5) under a manifest's rule: "none", the "corners" of upright boxes, or the "fields" one by one."""
+    if rule == "none":
+        return boxes
+    xp = namespace(boxes)
+    cx, cy, w, h, angle = columns(boxes)
+    if rule == "fields":
+        clipped = [xp.clip(cx, 0, width), xp.clip(cy, 0, height), xp.clip(w, 0, width), xp.clip(h, 0, height)]
+        return xp.stack([*clipped, angle], -1)
+    left, right = xp.clip(cx - w / 2, 0, width), xp.clip(cx + w / 2, 0, width)
+    top, bottom = xp.clip(cy - h / 2, 0, height), xp.clip(cy + h / 2, 0, height)
+    return xp.stack([(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, angle], -1)
+
+
 def enclose(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """The smallest rectangle (n, 5) round each set of points (n, k, 2), among those at its `angles` (n, m)."""
     turned = (points @ np.array([1, 1j]))[:, None] * np.exp(-1j * angles)[..., None]  # (n, m, k)

@@ -63,6 +63,28 @@ def may_overlap(a: Array, b: Array) -> Array:
     return near_x & near_y
 
 
+def may_exceed(boxes: Array, threshold: float) -> Array:
+    """For boxes (..., n, 5), a matrix (..., n, n) that is true at least where a pair's IoU exceeds `threshold`.
+
+    Each box is widened to its hull in the other's frame. Unlike upright hulls, that parts ships moored side by side.
+    """
+    xp = namespace(boxes)
+    cx, cy, w, h, angle = columns(boxes)
+    fields = cx, cy, w / 2, h / 2, xp.cos(angle), xp.sin(angle), w * h
+    x_a, y_a, half_w_a, half_h_a, cos_a, sin_a, area_a = (field[..., :, None] for field in fields)
+    x_b, y_b, half_w_b, half_h_b, cos_b, sin_b, area_b = (field[..., None, :] for field in fields)
+    dx, dy = x_a - x_b, y_a - y_b
+    cos, sin = abs(cos_a * cos_b + sin_a * sin_b), abs(sin_a * cos_b - cos_a * sin_b)
+
+    def shared_length(offset: Array, reach: Array, half_side: Array) -> Array:
+        return xp.clip(xp.minimum(offset + reach, half_side) - xp.maximum(offset - reach, -half_side), 0, None)
+
+    along = shared_length(dx * cos_b + dy * sin_b, half_w_a * cos + half_h_a * sin, half_w_b)
+    across = shared_length(dy * cos_b - dx * sin_b, half_w_a * sin + half_h_a * cos, half_h_b)
+    share = threshold / (1 + threshold)  # of the two areas' sum, which the intersection must exceed
+    return xp.minimum(along * across, area_a) > share * area_a + share * area_b
+
+
 def near_pairs(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The indices of all pairs from (n, 5) and (m, 5) whose hulls meet, in about n log n for a scene."""
     of_a, of_b = hulls(a), hulls(b)
