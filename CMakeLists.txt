@@ -1,7 +1,10 @@
 # Builds libdiffdet_plugins.so: the TensorRT plugin, with the RoIAlign kernel in it.
 # Everywhere else NVRTC compiles the kernels, from the same sources, when they are first used.
+# Beside it go libdiffdet_register.so, by which Triton registers the plugin, and DeepStream's box parser,
+# libdiffdet_deepstream.so. Each is built where its headers are.
 #
 #   TENSORRT_ROOT (variable or environment)    a folder with include/NvInferRuntime.h
+#   DEEPSTREAM_ROOT (variable or environment)  a folder with includes/ or sources/includes/
 #   CMAKE_CUDA_ARCHITECTURES, or CUDAARCHS     the GPUs to compile for
 #   DIFFDET_TESTS                              also build the plugin's C++ tests
 cmake_minimum_required(VERSION 3.22)
@@ -62,6 +65,16 @@ if(TENSORRT_INCLUDE)
   target_link_libraries(diffdet_plugins PRIVATE diffdet_kernel)
   target_include_directories(diffdet_plugins SYSTEM PUBLIC ${TENSORRT_INCLUDE})
   target_compile_options(diffdet_plugins PRIVATE -Wall -Wextra)
+
+  # What a library needs to register the plugin when it is loaded.
+  add_library(diffdet_registration INTERFACE)
+  target_sources(diffdet_registration INTERFACE plugins/deepstream_register.cpp)
+  target_include_directories(diffdet_registration SYSTEM INTERFACE ${TENSORRT_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(diffdet_registration INTERFACE -Wall -Wextra)
+  target_link_libraries(diffdet_registration INTERFACE ${CMAKE_DL_LIBS})
+  add_library(diffdet_register MODULE)
+  target_link_libraries(diffdet_register PRIVATE diffdet_registration)
+
   if(DIFFDET_TESTS)
     add_executable(plugin_test tests/plugins/plugin_test.cpp)
     find_package(CUDAToolkit REQUIRED)
@@ -71,4 +84,28 @@ if(TENSORRT_INCLUDE)
   endif()
 else()
   message(STATUS "TensorRT plugin: not built, as no headers were found; set TENSORRT_ROOT")
+endif()
+
+if(NOT DEEPSTREAM_ROOT)
+  set(DEEPSTREAM_ROOT "$ENV{DEEPSTREAM_ROOT}")
+endif()
+if(NOT DEEPSTREAM_ROOT)
+  set(DEEPSTREAM_ROOT /opt/nvidia/deepstream/deepstream)
+endif()
+find_path(DEEPSTREAM_INCLUDE nvdsinfer_custom_impl.h PATHS "${DEEPSTREAM_ROOT}" PATH_SUFFIXES includes sources/includes NO_DEFAULT_PATH NO_CACHE)
+
+if(NOT DEEPSTREAM_INCLUDE)
+  message(STATUS "DeepStream parser: not built, as no headers were found; set DEEPSTREAM_ROOT")
+elseif(NOT EXISTS "${TENSORRT_INCLUDE}/NvOnnxParser.h")
+  message(STATUS "DeepStream parser: not built, as DeepStream's headers need TensorRT's, with NvOnnxParser.h")
+else()
+  message(STATUS "DeepStream parser: built with the headers in ${DEEPSTREAM_INCLUDE}")
+  add_library(diffdet_deepstream SHARED plugins/deepstream_parser.cpp)
+  target_include_directories(diffdet_deepstream SYSTEM PRIVATE ${DEEPSTREAM_INCLUDE})
+  target_link_libraries(diffdet_deepstream PRIVATE diffdet_registration)
+  if(DIFFDET_TESTS)
+    add_executable(deepstream_test tests/plugins/deepstream_test.cpp)
+    target_include_directories(deepstream_test SYSTEM PRIVATE ${DEEPSTREAM_INCLUDE} ${TENSORRT_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+    target_link_libraries(deepstream_test PRIVATE diffdet_deepstream)
+  endif()
 endif()
