@@ -12,7 +12,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from .commands import bench, build, calibrate, demo, detect, doctor, evaluate, export, options, report, train, verify
+from .commands import (
+    bench,
+    build,
+    calibrate,
+    demo,
+    detect,
+    doctor,
+    evaluate,
+    export,
+    options,
+    package,
+    report,
+    train,
+    verify,
+)
 from .errors import DiffdetError
 
 _COMMANDS = {
@@ -25,6 +39,7 @@ _COMMANDS = {
     "export": export,
     "calibrate": calibrate,
     "build": build,
+    "package": package,
     "verify": verify,
     "doctor": doctor,
 }
