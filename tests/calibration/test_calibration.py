@@ -56,6 +56,13 @@ def test_int8_finds_ships_that_it_was_not_calibrated_on(calibrated, backend):
     assert Variant(Bundle.open(calibrated), "int8").calibration.int8_share > 0.8
 
 
+def test_the_default_tolerance_is_met_with_most_of_the_model_in_int8(cli, bundle_copy, images, tmp_path):
+    assert cli("calibrate", bundle_copy, "--images", images, "--json", tmp_path / "c.json")[0] == 0
+    result = json.loads((tmp_path / "c.json").read_text())
+    assert result["loss"] <= 1 and result["int8_share"] > 0.8
+    assert all(finds_the_ships(bundle_copy, backend, "int8") for backend in ("onnxruntime", "simulator"))
+
+
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_tensorrts_graphs_are_symmetric_per_channel_and_spare_geometry(calibrated, graph):
     model = ir.to_proto(at_precision(Variant(Bundle.open(calibrated), "int8").graphs(), "int8", {})[graph])
