@@ -70,7 +70,8 @@ class Detector:
         return self._sampler
 
     def __str__(self) -> str:
-        return f"{self.family}, {self.backend}, {self.precision}, {self.device}"
+        kernel = ", fused kernel" if self._sampler.backend.fused else ""
+        return f"{self.family}, {self.backend}, {self.precision}, {self.device}{kernel}"
 
     def __enter__(self) -> "Detector":
         return self

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
+from ..plugins.kernels import FilteredRoiAlign
 from . import kernels
 from .base import Model
 from .pooling import Pooling
 from .pyramid import Pyramid
-from .stage import FeedForward, Norm
+from .stage import FeedForward, Interaction, Norm
 
 
 class KernelPooling(Pooling):
@@ -30,6 +31,18 @@ class _FeedForward(FeedForward):
         return torch._addmm_activation(self.widen.bias, x.flatten(0, -2), self.widen.weight.T).unflatten(
             0, x.shape[:-1]
         )
+
+
+class _Interaction(Interaction):
+    """Pools and filters in one kernel, which also adds the matrices' bias."""
+
+    kernel_parameters: Tensor
+
+    def forward(self, features: Tensor, pooling: Pooling) -> Tensor:
+        narrow, widen = F.linear(features.flatten(0, 1), self.kernels.weight).chunk(2, -1)
+        pooled = pooling.maps, pooling.boxes, pooling.spec
+        filtered = kernels.filtered_roi_align(*pooled, narrow, widen, self.kernel_parameters)
+        return self.norm(self.reduce(filtered.flatten(2)))
 
 
 def _conv_relu(x: Tensor, conv: nn.Conv2d, shortcut: Tensor | None = None) -> Tensor:
@@ -113,3 +126,17 @@ def fuse(model: Model) -> Model:
     for module in model.modules():
         module.__class__ = swaps.get(type(module), type(module))  # the same weights, with another forward
     return model
+
+
+def fuse_filters(model: Model, wanted: bool) -> bool:
+    """Switch the kernel that pools and filters on or off, and return whether it is on: it takes only some stages."""
+    stage = model.spec.stage
+    takes = model.pyramid.dtype == torch.float16 and FilteredRoiAlign.takes(
+        model.spec.pool.bins, stage.width, stage.dynamic
+    )
+    for module in model.modules():
+        if takes and isinstance(module, Interaction):
+            module.__class__ = _Interaction if wanted else Interaction
+            parts = module.kernels.bias, *module.narrow_norm.parameters(), *module.wide_norm.parameters()
+            module.kernel_parameters = torch.cat(parts)
+    return takes and wanted

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..plugins.kernels import Kernel, MaxPool, Merge, Norm, PoolSpec, RoiAlign, StemInput
+from ..plugins.kernels import FilteredRoiAlign, Kernel, MaxPool, Merge, Norm, PoolSpec, RoiAlign, StemInput
 
 
 def _launch(kernel: Kernel) -> None:
@@ -22,14 +22,32 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
-def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
-    """`pooling.roi_align`, of (batch, h, w, c) maps in FP16 or FP32."""
-    maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
+def _pooling(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> tuple[RoiAlign, Tensor]:
+    """The kernel's arguments and its output, for contiguous maps and FP32 boxes."""
     (batch, count, _), channels = boxes.shape, maps[0].shape[3]
     output = maps[0].new_empty(batch, count, spec.bins**2, channels)
     levels = [(level.data_ptr(), level.shape) for level in maps]
     half = {torch.float16: True, torch.float32: False}[output.dtype]
-    _launch(RoiAlign.of(spec, levels, boxes.data_ptr(), count, output.data_ptr(), half))
+    return RoiAlign.of(spec, levels, boxes.data_ptr(), count, output.data_ptr(), half), output
+
+
+def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
+    """`pooling.roi_align`, of (batch, h, w, c) maps in FP16 or FP32."""
+    maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
+    kernel, output = _pooling(maps, boxes, spec)
+    _launch(kernel)
+    return output
+
+
+def filtered_roi_align(
+    maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec, narrow: Tensor, widen: Tensor, parameters: Tensor
+) -> Tensor:
+    """`Interaction.filter` of the RoIs, as (batch, n, bins^2, c). `arguments.h` describes the last three."""
+    maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
+    pooling, output = _pooling(maps, boxes, spec)
+    assert narrow.stride() == widen.stride() and narrow.stride(1) == 1
+    dynamic = narrow.shape[1] // pooling.channels
+    _launch(FilteredRoiAlign(pooling, *map(_address, (narrow, widen, parameters)), dynamic, narrow.stride(0)))
     return output
 
 

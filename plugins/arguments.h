@@ -23,6 +23,17 @@ struct DiffdetRoiAlign {
   float finest;      // a box leaves the first level when sqrt(w * h) reaches twice this
 };
 
+// All in FP16 at 16-byte addresses. There are at most 64 bins, and the channels (to 256) and `dynamic` (to 64) are 16 n.
+struct DiffdetFilteredRoiAlign {
+  DiffdetRoiAlign pooling;  // its output receives the filtered RoIs
+  const void* narrow;       // (boxes of all images, channels, dynamic), without its bias
+  const void* widen;        // (boxes of all images, dynamic, channels), likewise
+  // The biases of `narrow` and of `widen`, the first norm's scales and shifts, and the second's, end to end.
+  const void* parameters;
+  int dynamic;
+  int pitch;  // values from one box's matrix to the next box's
+};
+
 struct DiffdetNms {
   const float* boxes;   // (batch, steps, boxes_per_step, 5)
   const float* scores;  // (batch, steps, boxes_per_step, classes), none negative

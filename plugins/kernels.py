@@ -15,7 +15,7 @@ MAX_CANDIDATES = 65536
 MAX_SAMPLES = 256
 """Adaptive sampling takes no more per bin and axis, which bounds the time that a wild box costs."""
 
-SOURCES = ("roi_align.cu", "nms.cu", "resize.cu", "layers.cu")
+SOURCES = ("roi_align.cu", "filtered_roi_align.cu", "nms.cu", "resize.cu", "layers.cu")
 _FIELD = 8  # channels in one 16-byte access of FP16
 _WARP, _THREADS, _WIDE = 32, 256, 1024
 _INT_MAX = 2**31 - 1
@@ -98,6 +98,25 @@ class RoiAlign(Kernel):
         threads = _WARP * _divide_up(items, _WARP * blocks)
         function = f"diffdet_roi_align_{'half' if self.half else 'float'}{'_fields' if by_fields else ''}"
         return [Launch(function, (self.batch * self.boxes_per_image, blocks, 1), (threads, 1, 1))]
+
+
+class FilteredRoiAlign(Kernel):
+    source = "filtered_roi_align.cu"
+    _fields_ = (("pooling", RoiAlign), *_fields(c_void_p, "narrow widen parameters"), *_fields(c_int, "dynamic pitch"))
+
+    @staticmethod
+    def takes(bins: int, channels: int, dynamic: int) -> bool:
+        """Whether a stage of this size is made of whole tiles, and fits the kernel's shared memory."""
+        return bins <= 8 and channels <= 256 and dynamic <= 64 and channels % 16 == dynamic % 16 == 0
+
+    def launches(self) -> list[Launch]:
+        pooling = self.pooling
+        (plain,) = pooling.launches()
+        self._require(plain.function.endswith("half_fields"), "it needs FP16 maps at 16-byte addresses")
+        self._require(self.takes(pooling.bins, pooling.channels, self.dynamic), "the stage has another size")
+        aligned = (self.narrow | self.widen | self.parameters) % 16 == self.pitch % _FIELD == 0
+        self._require(aligned, "the matrices and the parameters need 16-byte addresses")
+        return [Launch("diffdet_filtered_roi_align", (plain.grid[0], 1, 1), (_THREADS, 1, 1))]
 
 
 class Nms(Kernel):

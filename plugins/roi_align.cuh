@@ -5,6 +5,8 @@
 
 namespace diffdet {
 
+constexpr int kRoiThreads = 256;  // the most in a block; any multiple of 32 works
+
 // A box on the level that it pools from, in cells.
 struct Roi {
   const void* data;
@@ -94,6 +96,35 @@ DIFFDET_DEVICE Pack<T, N> finish(float (&sum)[N], int orientations, float angle)
   if constexpr (N == kField)
     if (orientations == kField) align_orientation(sum, angle);
   return packed<T>(sum);
+}
+
+// An item is N channels of one bin. The threads of a block each sum one, from `first_item` on, and get zeros past the
+// last. They first work out their bins' samples together, so geometry is computed once per sample however many
+// channels there are. `roi` and `taps` are in shared memory, and this begins with a barrier.
+template <typename T, int N>
+DIFFDET_DEVICE Pack<T, N> pool_items(const DiffdetRoiAlign& args, const Roi& roi, Taps* taps, int first_item) {
+  __syncthreads();
+  const int packs = args.channels / N, items = args.bins * args.bins * packs, item = first_item + threadIdx.x;
+  float sum[N] = {};
+  if (first_item >= items) return packed<T>(sum);
+  const int first_bin = first_item / packs;
+  const int bin_count = (min(first_item + int(blockDim.x), items) - 1) / packs - first_bin + 1;
+  const int tile = blockDim.x / bin_count;  // samples per bin that fit at once
+  const Taps* own = taps + (item / packs - first_bin);
+  const auto* column = static_cast<const Pack<T, N>*>(roi.data) + roi.first_cell * packs + item % packs;
+  const int samples = roi.samples();
+  for (int start = 0; start < samples; start += tile) {
+    const int count = min(tile, samples - start);
+    if (start) __syncthreads();
+    if (threadIdx.x < count * bin_count)
+      taps[threadIdx.x] = locate(roi, args.bins, first_bin + threadIdx.x % bin_count, start + threadIdx.x / bin_count);
+    __syncthreads();
+    if (item < items) {
+#pragma unroll 2
+      for (int i = 0; i < count; ++i) accumulate(sum, own[i * bin_count], column, packs);
+    }
+  }
+  return finish<T>(sum, args.orientations, roi.angle);
 }
 
 }  // namespace diffdet

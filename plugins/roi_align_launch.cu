@@ -1,8 +1,9 @@
-// The plugin's side of RoIAlign. Python launches the same kernels by `RoiAlign.launches` in kernels.py.
+// The plugin's side of RoIAlign. Python launches the same kernels by their `launches` in kernels.py.
 #include "roi_align_launch.h"
 
 #include <cstdint>
 
+#include "filtered_roi_align.cu"
 #include "roi_align.cu"
 
 namespace diffdet {
@@ -13,6 +14,11 @@ bool has_fields(const DiffdetRoiAlign& args) {
   uintptr_t addresses = reinterpret_cast<uintptr_t>(args.output);
   for (int i = 0; i < args.level_count; ++i) addresses |= reinterpret_cast<uintptr_t>(args.levels[i].data);
   return args.channels % kField == 0 && addresses % 16 == 0;
+}
+
+const char* launch_failure() {
+  const cudaError_t status = cudaGetLastError();
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
 }  // namespace
@@ -43,8 +49,19 @@ const char* launch_roi_align(const DiffdetRoiAlign& args, cudaStream_t stream) {
   const auto by_channels = args.half ? diffdet_roi_align_half : diffdet_roi_align_float;
   const auto kernel = fields ? by_fields : by_channels;
   kernel<<<dim3(args.batch * args.boxes_per_image, blocks), threads, 0, stream>>>(args);
-  const cudaError_t status = cudaGetLastError();
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+  return launch_failure();
+}
+
+const char* launch_filtered_roi_align(const DiffdetFilteredRoiAlign& args, cudaStream_t stream) {
+  const DiffdetRoiAlign& pooling = args.pooling;
+  if (const char* failure = invalid(pooling)) return failure;
+  const uintptr_t addresses = uintptr_t(args.narrow) | uintptr_t(args.widen) | uintptr_t(args.parameters);
+  if (!pooling.half || !has_fields(pooling) || addresses % 16) return "the filter needs FP16 at 16-byte addresses";
+  const bool fits = pooling.bins * pooling.bins <= kMostBins && pooling.channels <= kMostChannels && args.dynamic <= kMostDynamic;
+  if (!fits || pooling.channels % kTile || args.dynamic % kTile) return "the filter does not take a stage of this size";
+  if (pooling.batch == 0 || pooling.boxes_per_image == 0) return nullptr;
+  diffdet_filtered_roi_align<<<pooling.batch * pooling.boxes_per_image, kRoiThreads, 0, stream>>>(args);
+  return launch_failure();
 }
 
 }  // namespace diffdet

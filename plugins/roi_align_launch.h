@@ -1,4 +1,4 @@
-// How the TensorRT plugin launches RoIAlign. Both functions return NULL, or a message that says what is wrong.
+// How the TensorRT plugin launches RoIAlign. These functions return NULL, or a message that says what is wrong.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,7 +9,8 @@ namespace diffdet {
 
 const char* invalid(const DiffdetRoiAlign& args);
 
-// Neither allocates nor waits, so it can be captured in a CUDA graph.
+// These neither allocate nor wait, so they can be captured in a CUDA graph.
 const char* launch_roi_align(const DiffdetRoiAlign& args, cudaStream_t stream);
+const char* launch_filtered_roi_align(const DiffdetFilteredRoiAlign& args, cudaStream_t stream);
 
 }  // namespace diffdet

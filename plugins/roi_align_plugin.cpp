@@ -2,13 +2,18 @@
 //
 // Inputs: FP32 boxes (batch, n, 5), then one FP16 or FP32 map (batch, h, w, c) per stride.
 // Output: (batch, n, bins * bins, c), of the maps' type. Fields are those of DiffdetRoiAlign.
+//
+// With the field `dynamic` it also filters the RoIs, in FP16. Three more inputs follow the maps: `narrow` and `widen`,
+// each (batch * n, c * dynamic), and the `parameters` of DiffdetFilteredRoiAlign.
 #include <NvInferRuntime.h>
 #include <NvInferVersion.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <functional>
 #include <new>
+#include <numeric>
 #include <string>
 
 #include "roi_align_launch.h"
@@ -32,16 +37,21 @@ int32_t report(const char* failure) noexcept {
   return 1;
 }
 
+int64_t volume(const PluginTensorDesc& tensor) {
+  return std::accumulate(tensor.dims.d, tensor.dims.d + tensor.dims.nbDims, int64_t{1}, std::multiplies<>());
+}
+
 struct Settings {
-  int32_t strides[DIFFDET_MAX_LEVELS] = {}, levels = 0, bins = 7, samples = 2, orientations = 1;
+  int32_t strides[DIFFDET_MAX_LEVELS] = {}, levels = 0, bins = 7, samples = 2, orientations = 1, dynamic = 0;
   float finest = 56;
 
-  std::array<PluginField, 5> fields() const {
+  std::array<PluginField, 6> fields() const {
     return {{{"strides", strides, PluginFieldType::kINT32, levels},
              {"bins", &bins, PluginFieldType::kINT32, 1},
              {"samples", &samples, PluginFieldType::kINT32, 1},
              {"orientations", &orientations, PluginFieldType::kINT32, 1},
-             {"finest", &finest, PluginFieldType::kFLOAT32, 1}}};
+             {"finest", &finest, PluginFieldType::kFLOAT32, 1},
+             {"dynamic", &dynamic, PluginFieldType::kINT32, 1}}};
   }
 
   const char* read(const PluginField& given) {
@@ -108,7 +118,8 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     const PluginTensorDesc& tensor = tensors[position].desc;
     if (tensor.format != TensorFormat::kLINEAR) return false;
     if (position > 1) return tensor.type == tensors[1].desc.type;
-    return tensor.type == DataType::kFLOAT || (position == 1 && tensor.type == DataType::kHALF);
+    if (position == 0) return tensor.type == DataType::kFLOAT;
+    return tensor.type == DataType::kHALF || (tensor.type == DataType::kFLOAT && !settings_.dynamic);
   }
 
   int32_t configurePlugin(const DynamicPluginTensorDesc*, int32_t count, const DynamicPluginTensorDesc*, int32_t) noexcept override {
@@ -118,12 +129,17 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
   int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t count, const PluginTensorDesc*, int32_t) noexcept override {
     if (report(wrong_count(count))) return 1;
     if (inputs[0].dims.nbDims != 3 || inputs[0].dims.d[2] != 5) return report("boxes must be (batch, n, 5)");
-    for (int i = 1; i < count; ++i) {
+    for (int i = 1; i <= settings_.levels; ++i) {
       const Dims& dims = inputs[i].dims;
       if (dims.nbDims != 4 || dims.d[0] != inputs[0].dims.d[0] || dims.d[3] != inputs[1].dims.d[3])
         return report("maps must be (batch, h, w, c), with the boxes' batch and one channel count");
     }
-    return 0;
+    if (!settings_.dynamic) return 0;
+    const int64_t boxes = inputs[0].dims.d[0] * inputs[0].dims.d[1], channels = inputs[1].dims.d[3];
+    const int64_t matrix = channels * settings_.dynamic, parameters = 2 * (matrix + settings_.dynamic + channels);
+    const PluginTensorDesc* filter = inputs + settings_.levels + 1;
+    const bool fits = volume(filter[0]) == boxes * matrix && volume(filter[1]) == boxes * matrix && volume(filter[2]) == parameters;
+    return fits ? 0 : report("the matrices or the parameters do not fit the boxes, the channels and `dynamic`");
   }
 
   int32_t enqueue(const PluginTensorDesc* descs, const PluginTensorDesc*, const void* const* inputs,
@@ -140,16 +156,20 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     args.boxes_per_image = descs[0].dims.d[1];
     args.channels = descs[1].dims.d[3];
     args.half = descs[1].type == DataType::kHALF;
-    return report(diffdet::launch_roi_align(args, stream));
+    if (!settings_.dynamic) return report(diffdet::launch_roi_align(args, stream));
+    const void* const* filter = inputs + settings_.levels + 1;
+    const DiffdetFilteredRoiAlign filtered{args, filter[0], filter[1], filter[2], settings_.dynamic, args.channels * settings_.dynamic};
+    return report(diffdet::launch_filtered_roi_align(filtered, stream));
   }
 
  private:
   const char* wrong_count(int32_t inputs) const {
-    return inputs == settings_.levels + 1 ? nullptr : "the inputs must be the boxes and one map per stride";
+    if (inputs == settings_.levels + (settings_.dynamic ? 4 : 1)) return nullptr;
+    return "the inputs must be the boxes, one map per stride and, with `dynamic`, two matrices and the parameters";
   }
 
   const Settings settings_;
-  const std::array<PluginField, 5> fields_;
+  const std::array<PluginField, 6> fields_;
   PluginFieldCollection collection_;
 };
 
@@ -174,7 +194,7 @@ class Creator final : public IPluginCreatorV3One {
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
 
  private:
-  std::array<PluginField, 5> fields_;
+  std::array<PluginField, 6> fields_;
   PluginFieldCollection collection_;
 };
 

@@ -79,7 +79,7 @@ def test_the_rtx_extra_builds_cut_engines_and_every_kernel_with_no_compiler(ligh
     bare(*light.install, f"{light.wheel}[tensorrt-rtx]")
     assert not list(light.home.glob("lib/*/site-packages/pycuda*"))
     report = bare(light.home / "bin/diffdet", "build")
-    assert "TensorRT-RTX" in report and "pooling by kernel" in report and "head2-fp16" in report
+    assert "TensorRT-RTX" in report and "pooling by kernel" in report and "head3-fp16" in report
     assert bare(light.home / "bin/python", "-c", COMPILE_KERNELS).split() == ["ELF"] * 4 * len(SOURCES)
 
 

@@ -55,6 +55,8 @@ class Backend(ABC):
     device = "CPU"
     batch = 1
     """The number of images worth running together."""
+    fused = False
+    """Whether pooling and the filter after it run as one kernel."""
     cuda: Device | None = None
     """The stream that the graphs run on, if they can be captured there."""
 

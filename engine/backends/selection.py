@@ -5,8 +5,7 @@ from contextlib import ExitStack
 
 from ...errors import EXTRAS, DiffdetError, installed, require
 from .. import BACKENDS, PRECISIONS
-from ..bundle import PROBE, WEIGHTS, Bundle, Variant
-from ..checks import probe
+from ..bundle import WEIGHTS, Bundle, Variant
 from ..cuda import driver
 from ..graphs.cpu import for_cpu
 from .interface import Backend
@@ -73,8 +72,7 @@ def _open_torch(bundle: Bundle, precision: str | None) -> Backend:
     with ExitStack() as on_failure:
         on_failure.callback(backend.close)
         with backend.active():
-            subject = f"{precision} PyTorch on {backend.device}"
-            probe.check(backend.graphs(probe.SHAPE), bundle.read(PROBE), precision, subject)
+            backend.check(bundle)
         on_failure.pop_all()
     return backend
 

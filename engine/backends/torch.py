@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.cache import cached
 from ...models.base import Model
+from ...models.fused import fuse, fuse_filters
+from ..bundle import PROBE, WEIGHTS, Bundle, digest
+from ..bundle.manifest import MAX_BOXES, MAX_SIDE
+from ..checks import probe
+from ..cuda import tuning
 from .interface import Backend, Features, Graphs, Shape, Step
 
 _CUDNN_FLAGS = threading.Lock()  # they belong to the process, so all detectors take turns to set them
@@ -25,11 +31,32 @@ class TorchBackend(Backend):
 
     def use_kernels(self) -> None:
         """Swap in our kernels. Pooling in plain PyTorch cannot be captured, and with them every layer can."""
-        from ...models.fused import fuse
         from ..cuda.torch_device import TorchDevice
 
         fuse(self._model)
         self.cuda = TorchDevice()
+
+    def _use_fused(self, fused: bool) -> None:
+        self.fused = fuse_filters(self._model, fused)
+
+    def check(self, bundle: Bundle) -> None:
+        """Refuse a GPU that fails the probe. Then take the fused kernel if it passes too, and won its timing here."""
+        self._probe(bundle)
+        if not self.cuda or not tuning.fusing_is_allowed() or not fuse_filters(self._model, True):
+            return
+        key = repr((bundle.manifest.files[WEIGHTS], self.device, torch.__version__))
+        self._use_fused(cached(f"fused/{digest(key.encode())[:16]}", lambda: self._try_fused(bundle)) == b"faster")
+
+    def _probe(self, bundle: Bundle) -> None:
+        probe.check(self, bundle.read(PROBE), self.precision, f"{self.precision} PyTorch on {self.device}")
+
+    def _try_fused(self, bundle: Bundle) -> bytes:
+        def milliseconds(fused: bool) -> float:
+            assert self.cuda
+            self._use_fused(fused)
+            return tuning.frame_milliseconds(self.cuda, self, tuning.typical_job(bundle.manifest, MAX_BOXES, MAX_SIDE))
+
+        return b"faster" if tuning.fused_is_better(lambda: self._probe(bundle), milliseconds) else b"no faster"
 
     def graphs(self, shape: Shape) -> Graphs:
         return self

@@ -15,7 +15,7 @@ from ..sampling import Job, denoise
 from ..settings import Settings
 from .capture import Recording
 from .device import Device
-from .transfers import Slot
+from .transfers import Slot, Transfers
 
 _RECORDING_BYTES = 8 << 20  # allowed for what the driver and TensorRT hold for each, which nobody reports
 
@@ -83,7 +83,7 @@ class Frame:
     def __init__(self, device: Device, graphs: Graphs, shape: Shape) -> None:
         self._device, self._graphs, self._batch = device, graphs, shape.batch
         before = device.allocated
-        self.canvases = device.empty((shape.batch, shape.height, shape.width, 3), np.uint8)
+        self._canvases = device.empty((shape.batch, shape.height, shape.width, 3), np.uint8)
         self._size = device.empty((shape.batch, 2), np.float32)
         self._uploaded_sizes = np.empty(0)
         self._features: dict[str, Tensor] = {}
@@ -103,7 +103,8 @@ class Frame:
     def samplings(self) -> int:
         return len(self._samplings)
 
-    def load_sizes(self, job: Job, slot: Slot) -> None:
+    def load_images(self, job: Job, transfers: Transfers, slot: Slot) -> None:
+        transfers.fill(self._canvases, job, slot)
         sizes = job.sizes
         if not np.array_equal(sizes, self._uploaded_sizes):
             slot.upload("sizes", self._size, sizes)
@@ -117,6 +118,13 @@ class Frame:
             self.nbytes += max(0, self._device.allocated - before)
         return self._samplings[key]
 
+    def load(self, job: Job, transfers: Transfers, slot: Slot) -> Sampling:
+        """Enqueue all that `run_whole` reads."""
+        sampling = self.sampling(job.settings)
+        self.load_images(job, transfers, slot)
+        sampling.load_noise(job.settings, slot)
+        return sampling
+
     def _play(self, key: Hashable, work: Callable[[], Iterator[None]]) -> Iterator[None]:
         if key not in self._recordings:
             before = self._device.allocated
@@ -125,7 +133,7 @@ class Frame:
         return self._recordings[key].play(work)
 
     def _backbone(self) -> dict[str, Tensor]:
-        return {**self._graphs.backbone(self.canvases, self._size), "size": self._size}
+        return {**self._graphs.backbone(self._canvases, self._size), "size": self._size}
 
     def _whole(self, sampling: Sampling, settings: Settings) -> Iterator[None]:
         for _ in sampling.enqueue_steps(self._backbone()):
@@ -142,7 +150,7 @@ class Frame:
         yield
 
     def run_whole(self, sampling: Sampling, settings: Settings) -> None:
-        next(self._play(("whole", sampling), functools.partial(self._whole, sampling, settings)))
+        next(self._play(("whole", sampling, settings.manifest.nms), functools.partial(self._whole, sampling, settings)))
 
     def run_backbone(self) -> None:
         next(self._play("backbone", self._backbone_apart))

@@ -49,8 +49,7 @@ class _CapturedRun:
         self._slot = transfers.slot_for(self)
 
     def load(self) -> None:
-        self._transfers.fill(self._frame.canvases, self._job, self._slot)
-        self._frame.load_sizes(self._job, self._slot)
+        self._frame.load_images(self._job, self._transfers, self._slot)
 
     def encode(self) -> None:
         self._frame.run_backbone()
@@ -117,10 +116,7 @@ class CapturingSampler(Sampler):
     def start(self, job: Job) -> Pending:
         with self.turn():
             frame, download = self._frame_for(job).frame, _Download(self, self._transfers)
-            sampling = frame.sampling(job.settings)
-            self._transfers.fill(frame.canvases, job, download.slot)
-            frame.load_sizes(job, download.slot)
-            sampling.load_noise(job.settings, download.slot)
+            sampling = frame.load(job, self._transfers, download.slot)
             frame.run_whole(sampling, job.settings)
             sampling.download(job.settings, job.settings.steps, download.slot)
         return download

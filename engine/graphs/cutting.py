@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ...errors import DiffdetError
 from .editing import inputs_of, name_of
-from .plan import Pooling
+from .plan import Filter, Pooling
 from .pooling import pooling_nodes, spec_of
 
 
@@ -78,6 +78,15 @@ def _extract(head: ir.Model, piece: _Piece) -> ir.Model:
     return ir.Model(graph, ir_version=head.ir_version)
 
 
+def _launch_of(node: ir.Node) -> Pooling:
+    spec, (boxes, *others) = spec_of(node), map(name_of, inputs_of(node))
+    maps, fused = others[: len(spec.strides)], None
+    if dynamic := node.attributes.get_int("dynamic"):
+        narrow, widen, parameters = others[len(maps) :]
+        fused = Filter(narrow, widen, parameters, dynamic)
+    return Pooling(spec, boxes, tuple(maps), name_of(node.outputs[0]), fused)
+
+
 def cut_at_poolings(head: ir.Model) -> list[ir.Model | Pooling]:
     """Graphs of standard operators, and between them the poolings. Tensors keep their names across the cuts."""
     poolings = pooling_nodes(head)
@@ -89,6 +98,5 @@ def cut_at_poolings(head: ir.Model) -> list[ir.Model | Pooling]:
         if piece.outputs:
             plan.append(_extract(head, piece))
         if node is not None:
-            boxes, *maps = map(name_of, inputs_of(node))
-            plan.append(Pooling(spec_of(node), boxes, tuple(maps), name_of(node.outputs[0])))
+            plan.append(_launch_of(node))
     return plan

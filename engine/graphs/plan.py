@@ -10,6 +10,16 @@ PLUGIN, KERNEL, STANDARD = "plugin", "kernel", "standard operators"
 
 
 @dataclass(frozen=True)
+class Filter:
+    """What the fused kernel needs beyond pooling: the tensors of the boxes' two matrices, and a stored weight."""
+
+    narrow: str
+    widen: str
+    parameters: str
+    dynamic: int
+
+
+@dataclass(frozen=True)
 class Pooling:
     """One launch of the kernel, with the names of the tensors that it reads and writes."""
 
@@ -17,8 +27,10 @@ class Pooling:
     boxes: str
     maps: tuple[str, ...]
     output: str
+    filter: Filter | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Pooling":
         spec = PoolSpec(**{**fields["spec"], "strides": tuple(fields["spec"]["strides"])})
-        return cls(spec, fields["boxes"], tuple(fields["maps"]), fields["output"])
+        fused = Filter(**fields["filter"]) if fields["filter"] else None
+        return cls(spec, fields["boxes"], tuple(fields["maps"]), fields["output"], fused)

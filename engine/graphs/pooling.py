@@ -23,7 +23,7 @@ def dense_form(function: str) -> str:
 
 
 def pooling_nodes(model: ir.Model) -> list[ir.Node]:
-    """Each reads the boxes and then the feature maps."""
+    """Each reads the boxes and then the feature maps. `fusing` adds to that."""
     return [node for node in model.graph if node.domain == plugin.NAMESPACE]
 
 
@@ -33,7 +33,7 @@ def pooled_maps(head: ir.Model) -> set[str]:
 
 
 def spec_of(node: ir.Node) -> PoolSpec:
-    fields = {name: attribute.value for name, attribute in node.attributes.items()}
+    fields = {name: attribute.value for name, attribute in node.attributes.items() if name != "dynamic"}
     return PoolSpec(**{**fields, "strides": tuple(fields["strides"])})
 
 

@@ -42,8 +42,8 @@ def test_build_compiles_both_graphs_in_the_precision_asked_for(cli, bundle_copy,
     assert code == 0 and "TensorRT" in out and precision in out
     (record,) = (json.loads(path.read_text()) for path in bundle_copy.glob("engines/*.json"))
     assert record["profile"] == {"batch": 2, "boxes": 4000, "size": 1024}
-    assert list(record["files"]) == ["backbone", "head1", "head2"][: 2 if record["plugin"] else 3]
-    backbone, *head = sorted(bundle_copy.glob("engines/*.engine"))
+    assert len(record["head"]) == (1 if record["plugin"] else 3) and bool(record["fused_head"]) == (precision == "fp16")
+    (backbone,), head = bundle_copy.glob("engines/backbone*"), bundle_copy.glob("engines/head*")
     assert sum(path.stat().st_size for path in head) > 5e5
     weights = sum(weight.const_value.size for weight in typed("fp32")["backbone"].graph.initializers.values())
     assert (backbone.stat().st_size > 4 * weights) == (precision == "fp32")

@@ -76,6 +76,8 @@ def test_memory_does_not_grow_with_the_tiles(tmp_path):
     # A double of the model, which finds nothing at once, leaves the reading, batching and merging to be measured.
     double = "from diffdet.engine.sampling import *; Sampler.start = lambda *_: Finished([np.zeros((0, 7), 'f')])"
 
+    Detector(backend="onnxruntime")  # or the first run alone would lower the graphs, and keep them in the cache
+
     def peak(height):
         samples = np.broadcast_to(np.arange(5500, dtype=np.uint16)[:, None], (height, 5500, 1))
         return peak_mb("detect", write_geotiff(tmp_path / "a.tif", samples, tiled=True, compress="zstd"), first=double)

@@ -3,8 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from diffdet.models.fused import fuse
+from diffdet.models import kernels
+from diffdet.models.fused import fuse, fuse_filters
 from diffdet.models.inference import prepare
+from diffdet.models.spec import StageSpec
+from stand_in.libraries import simulate
 from support import relative_error, shaken, tiny_model
 
 
@@ -21,3 +24,24 @@ def test_a_fused_pyramid(simulated_kernels, monkeypatch, backbone):
     wanted = model.pyramid(image, size)
     got = fuse(prepare(model, "cpu", "fp16")).pyramid(image, size)
     assert 0 < max(map(relative_error, got, wanted)) < 0.005
+
+
+@torch.no_grad()
+def test_a_step_with_the_kernel_that_pools_and_filters(monkeypatch):
+    launched = []
+    monkeypatch.setattr(kernels, "_launch", lambda kernel: launched.append(type(kernel).__name__) or simulate(kernel))
+    model = shaken(tiny_model(stage=StageSpec(width=32, heads=2, dynamic=16, feedforward=64)))
+    size = torch.tensor([[64.0, 96]])
+    features = {**model.encode(torch.randint(256, (1, 64, 96, 3), dtype=torch.uint8), size), "size": size}
+    inputs = *torch.randn(2, 1, 20, 8, 2), torch.tensor([999.0, 0.5, 0.5, 0.5])
+    wanted = model.step(features, *inputs)[1]
+    features |= {level: features[level].half() for level in model.levels}
+    model = fuse(prepare(model, "cpu", "fp16"))
+    unfused = model.step(features, *inputs)[1]
+    assert fuse_filters(model, True) and "FilteredRoiAlign" not in launched
+    launched.clear()
+    fused = model.step(features, *inputs)[1]
+    assert (launched.count("FilteredRoiAlign"), launched.count("RoiAlign")) == (2, 1)
+    assert (fused.logit() - wanted.logit()).abs().quantile(0.75) < 0.02
+    assert not fuse_filters(model, False) and torch.equal(model.step(features, *inputs)[1], unfused)
+    assert not fuse_filters(prepare(tiny_model(), "cpu", "fp16"), True)  # its 8 dynamic channels are half a tile

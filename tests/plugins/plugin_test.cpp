@@ -71,7 +71,8 @@ const std::vector<PluginField> kFields = {{"strides", kStrides, PluginFieldType:
                                           {"bins", &kBins, PluginFieldType::kINT32, 1},
                                           {"samples", &kSamples, PluginFieldType::kINT32, 1},
                                           {"orientations", &kOne, PluginFieldType::kINT32, 1},
-                                          {"finest", &kFinest, PluginFieldType::kFLOAT32, 1}};
+                                          {"finest", &kFinest, PluginFieldType::kFLOAT32, 1},
+                                          {"dynamic", &kZero, PluginFieldType::kINT32, 1}};
 
 void test_bad_fields() {
   CHECK(!create({}));
@@ -115,6 +116,23 @@ void test_formats() {
   DataType output = f;
   const DataType inputs[] = {f, h, h};
   CHECK(building(plugin).getOutputDataTypes(&output, 1, inputs, 3) == 0 && output == h);
+}
+
+void test_filter() {
+  const int32_t dynamic = 16;
+  const Plugin plugin = create({kFields[0], {"dynamic", &dynamic, PluginFieldType::kINT32, 1}});
+  PluginTensorDesc descs[] = {tensor({2, 30, 5}), tensor({2, 8, 6, 32}), tensor({2, 4, 3, 32}),
+                              tensor({60, 512}),  tensor({60, 512}),     tensor({2 * (512 + 16 + 32)})};
+  CHECK(running(plugin).onShapeChange(descs, 6, nullptr, 1) == 0);
+  CHECK(running(plugin).onShapeChange(descs, 3, nullptr, 1) != 0);
+  descs[4].dims.d[0] = 30;
+  CHECK(running(plugin).onShapeChange(descs, 6, nullptr, 1) != 0);
+
+  DynamicPluginTensorDesc formats[7]{};
+  for (DataType type : {DataType::kHALF, DataType::kFLOAT}) {
+    formats[1].desc = tensor({}, type);
+    CHECK(building(plugin).supportsFormatCombination(1, formats, 6, 1) == (type == DataType::kHALF));
+  }
 }
 
 void test_serialisation() {
@@ -161,7 +179,7 @@ void test_enqueue() {
 
 int main() {
   if (CHECK(create(kFields) != nullptr))
-    for (auto test : {test_bad_fields, test_shapes, test_formats, test_serialisation, test_enqueue}) test();
+    for (auto test : {test_bad_fields, test_shapes, test_formats, test_filter, test_serialisation, test_enqueue}) test();
   std::printf("%d checks, %d failures\n", checks, failures);
   return failures != 0;
 }

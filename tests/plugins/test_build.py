@@ -64,6 +64,7 @@ def test_kernels_compile_for_orin_and_hopper_without_spills(tmp_path, source):
     )
     assert "for 'sm_87'" in report and "for 'sm_90'" in report
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+    assert max(map(int, re.findall(r"(\d+) bytes smem", report)), default=0) <= 48 << 10  # what Turing and Orin give
 
 
 def test_cmake_compiles_the_plugins_kernel_for_turing_to_blackwell(tmp_path, monkeypatch):
@@ -101,7 +102,7 @@ def test_shapes_formats_serialisation_and_enqueue(plugin_build):
 def test_the_real_registry_loads_the_plugin(plugin_build):
     needs(installed("tensorrt_lean"), "tensorrt-lean")
     output = run(sys.executable, "-c", REGISTRY, plugin_build / "libdiffdet_plugins.so")
-    assert "strides bins samples orientations finest" in output
+    assert "strides bins samples orientations finest dynamic" in output
 
 
 @pytest.mark.parametrize(("chip", "architecture"), [("tegra234", 87), ("tegra264", 110)])

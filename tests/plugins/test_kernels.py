@@ -13,9 +13,9 @@ from diffdet.engine.postprocess import suppress
 from diffdet.engine.settings import Settings
 from diffdet.geometry.resize import Resize
 from diffdet.models import kernels
-from diffdet.models.pooling import roi_align
+from diffdet.models.pooling import Pooling, roi_align
 from diffdet.models.spec import PoolSpec
-from diffdet.models.stage import Norm
+from diffdet.models.stage import Interaction, Norm
 from diffdet.plugins.kernels import Nms
 from simulated import nms_kernel, resize_kernel
 from support import random_boxes, shaken
@@ -41,6 +41,23 @@ def test_roi_align(put, dtype, tolerance, channels, bins, orientations, samples)
     boxes[0, :3] = torch.tensor([[90, 80, 0, 0, 0], [90, 80, 1500, 2, 0.1], [-500, 80, 20, 20, 1]])
     got = kernels.roi_align([put(m) for m in maps], put(boxes), spec)
     torch.testing.assert_close(got.cpu(), roi_align(maps, boxes, spec), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dynamic", "bins", "samples", "orientations"),
+    [(256, 64, 7, 2, 1), (256, 64, 7, 0, 8), (96, 16, 5, 2, 1), (16, 48, 8, 1, 1), (144, 32, 1, 2, 1)],
+)
+def test_filtered_roi_align(put, channels, dynamic, bins, samples, orientations):
+    spec, layer = PoolSpec((4, 8), bins, samples, 30, orientations), shaken(Interaction(channels, dynamic, bins))
+    maps = [torch.randn(2, 160 // s, 224 // s, channels).half() for s in spec.strides]
+    boxes = torch.tensor(random_boxes(np.random.default_rng(0), 2, 4, sides=(5, 200)))
+    boxes[0, 0, :2] = -500
+    matrices = torch.randn(8, 2 * channels * dynamic).half()
+    wanted = layer.filter(Pooling([m.float() for m in maps], boxes, spec), matrices + layer.kernels.bias)
+    parameters = torch.cat([layer.kernels.bias, *layer.narrow_norm.parameters(), *layer.wide_norm.parameters()]).half()
+    filters = *put(matrices).chunk(2, -1), put(parameters)
+    got = kernels.filtered_roi_align([put(m) for m in maps], put(boxes), spec, *filters)
+    torch.testing.assert_close(got.flatten(0, 1).float().cpu(), wanted, atol=8e-3, rtol=2e-3)
 
 
 def test_wild_boxes_read_nothing_outside_the_maps(put):

@@ -7,7 +7,7 @@ import sys
 import pytest
 from diffdet import Detector
 from diffdet.engine.backends.tensorrt import runner
-from diffdet.engine.cuda import driver
+from diffdet.engine.cuda import driver, tuning
 from stand_in import install_pycuda, libraries, tensorrt_double
 from support import needs
 
@@ -35,7 +35,13 @@ class StandIn:
 
     def __init__(self, monkeypatch):
         self._monkeypatch, self._library = monkeypatch, libraries.driver()
+        monkeypatch.setattr(tuning, "frame_milliseconds", self._clock_double)
+        self.milliseconds = {"fused": 1.0, "unfused": 2.0}
         self.tensorrt = tensorrt_double.install(monkeypatch)
+
+    def _clock_double(self, device, graphs, job):
+        """The stand-in's speed says nothing, so a test chooses which frame is the faster."""
+        return self.milliseconds["fused" if graphs._loaded.weights else "unfused"]
 
     def become(self, **settings):
         """Another GPU or driver: see the STAND_IN_ variables in driver.cpp."""

@@ -5,6 +5,7 @@
 
 #include "simulator.h"
 
+#include "filtered_roi_align.cu"
 #include "layers.cu"
 #include "nms.cu"
 #include "resize.cu"
@@ -27,7 +28,7 @@ const std::map<std::string, Entry> kKernels = {
     KERNEL(roi_align_half), KERNEL(roi_align_half_fields), KERNEL(roi_align_float), KERNEL(roi_align_float_fields),
     KERNEL(nms_select),     KERNEL(nms_sort),              KERNEL(nms_compare),     KERNEL(nms_sweep),
     KERNEL(resize_table),   KERNEL(resize),                KERNEL(norm),            KERNEL(merge),
-    KERNEL(max_pool),       KERNEL(stem_input),
+    KERNEL(max_pool),       KERNEL(stem_input),            KERNEL(filtered_roi_align),
 };
 
 }  // namespace

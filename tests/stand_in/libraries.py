@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -19,7 +20,7 @@ def _build(name, source, *options):
     """Test processes share one build, which is kept until a source changes."""
     needs(shutil.which("g++"), "g++")
     sources = sorted([*ROOT.glob("plugins/*.cu"), *ROOT.glob("plugins/*.*h"), *HERE.glob("*.h"), *HERE.glob("*.cpp")])
-    key = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    key = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + platform.node().encode()).hexdigest()[:16]
     library = ROOT / "build" / "stand-in" / key / name
     library.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(library.with_suffix(".lock")):
@@ -32,7 +33,13 @@ def _build(name, source, *options):
 @functools.cache
 def simulator():
     # A fortified _longjmp refuses to change stacks.
-    options = [f"-I{ROOT / 'plugins'}", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-ffp-contract=off"]
+    options = [
+        f"-I{ROOT / 'plugins'}",
+        "-U_FORTIFY_SOURCE",
+        "-fno-strict-aliasing",
+        "-ffp-contract=off",
+        "-march=native",
+    ]
     library = ctypes.CDLL(str(_build("libsimulator.so", "kernels.cpp", *options)), ctypes.RTLD_GLOBAL)
     library.simulated_argument_bytes.restype = ctypes.c_size_t
     return library

@@ -8,7 +8,9 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cassert>
 #include <cmath>
+#include <cstdint>
 #include <cstring>
 #include <functional>
 #include <vector>
@@ -116,6 +118,40 @@ inline void launch(Dim grid, Dim threads, std::function<void()> kernel) {
     run_block(threads.x * threads.y);
   }
 }
+
+// WMMA. Its fragments are opaque, so here a warp's first lane holds the whole tile. Every lane must take part.
+inline bool holds_tiles(const void* address, int stride_bytes) {
+  assert(uintptr_t(address) % 32 == 0 && stride_bytes % 32 == 0);
+  wait(warps[current / 32]);
+  return current % 32 == 0;
+}
+
+template <typename T>
+struct Tile {
+  float values[16][16];
+
+  Tile(const T* tile, int stride) {
+    if (holds_tiles(tile, stride * sizeof(T)))
+      for (int i = 0; i < 256; ++i) values[i / 16][i % 16] = tile[i / 16 * stride + i % 16];
+  }
+};
+
+struct SumTile {
+  float values[16][16] = {};
+
+  template <typename T>
+  void add_product(const Tile<T>& left, const Tile<T>& right) {
+    if (current % 32) return;
+    for (int row = 0; row < 16; ++row)
+      for (int k = 0; k < 16; ++k)
+        for (int column = 0; column < 16; ++column) values[row][column] += left.values[row][k] * right.values[k][column];
+  }
+
+  void store(float* tile, int stride) const {
+    if (holds_tiles(tile, stride * sizeof(float)))
+      for (int i = 0; i < 256; ++i) tile[i / 16 * stride + i % 16] = values[i / 16][i % 16];
+  }
+};
 
 }  // namespace simulator
 

@@ -60,7 +60,7 @@ def test_it_is_the_default_and_takes_the_defaults(gpu, reference):
     assert (detector.backend, detector.precision, detector.device) == ("tensorrt", "fp16", "CPU stand-in")
     gpu.take_calls()
     assert_same(detector(SCENES[0]), reference(SCENES[0]), overlap=0.7, score=0.1)
-    assert "diffdet_roi_align_half_fields" in gpu.take_calls()
+    assert {"diffdet_roi_align_half_fields", "diffdet_filtered_roi_align"} <= set(gpu.take_calls())
 
 
 @both_libraries

@@ -9,13 +9,15 @@ from ....errors import DiffdetError, first_line
 from ....geometry.resize import STRIDE
 from ...bundle import Bundle, Variant
 from ...cuda import driver
-from ...graphs.editing import serialise
+from ...cuda.tuning import fusing_is_allowed
+from ...graphs.editing import array_of, serialise
+from ...graphs.fusing import fuse_filters
 from ...graphs.lowering import at_precision, input_shapes, lower_backbone, lower_head
-from ...graphs.plan import PLUGIN, Pooling
+from ...graphs.plan import PLUGIN, STANDARD, Pooling
 from ...graphs.pooling import pooling_nodes
 from ..interface import Shape
 from .library import library
-from .store import Engines, Profile, Record, building
+from .store import Engines, Plan, Profile, Record, building
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,22 @@ def compile_graph(model: ir.Model, profile: Profile) -> bytes:
         raise DiffdetError(message) from error
 
 
+def _compile_head(head: ir.Model, record: Record, prefix: str, files: dict[str, bytes]) -> Plan:
+    """Add the head's engines, and the weights that its kernels read, to `files`."""
+    plan: list[str | Pooling] = []
+    for part in lower_head(head, record.route):
+        if isinstance(part, Pooling):
+            if part.filter:
+                name = f"{prefix}{len(plan) + 1}"
+                files[name] = array_of(head.graph.initializers[part.filter.parameters]).tobytes()
+                part = replace(part, filter=replace(part.filter, parameters=name))
+            plan.append(part)
+        else:
+            plan.append(f"{prefix}{len(plan) + 1}")
+            files[f"{prefix}{len(plan)}"] = compile_graph(part, record.profile)
+    return tuple(plan)
+
+
 def build(bundle: Bundle, precision: str, profile: Profile, route: str | None = None) -> Engines:
     """Build and store the engines, by default for the best route. Nothing is stored unless all succeed."""
     trt, gpu = library(), driver.first_gpu()
@@ -60,13 +78,9 @@ def build(bundle: Bundle, precision: str, profile: Profile, route: str | None = 
         log.info("building %s engines with %s; this happens once, and can take minutes", precision, trt.name)
         if record.route == PLUGIN:
             trt.load_plugin()
-        plans = {"backbone": compile_graph(lower_backbone(models["backbone"]), profile)}
-        head: list[str | Pooling] = []
-        for part in lower_head(models["head"], record.route):
-            if isinstance(part, Pooling):
-                head.append(part)
-            else:
-                name = f"head{len(plans)}"
-                plans[name] = compile_graph(part, profile)
-                head.append(name)
-        return Engines.save(bundle, replace(record, head=tuple(head)), plans)
+        files = {"backbone": compile_graph(lower_backbone(models["backbone"]), profile)}
+        fused = models["head"].clone()
+        record = replace(record, head=_compile_head(models["head"], record, "head", files))
+        if record.route != STANDARD and precision != "fp32" and fusing_is_allowed() and fuse_filters(fused):
+            record = replace(record, fused_head=_compile_head(fused, record, "fused", files))
+        return Engines.save(bundle, record, files)

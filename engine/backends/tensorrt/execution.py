@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from ....errors import DiffdetError
-from ....plugins.kernels import RoiAlign
+from ....plugins.kernels import FilteredRoiAlign, Kernel, RoiAlign
 from ...cuda import driver
 from ...cuda.driver_device import Buffer, DriverDevice
 from ...graphs.plan import PLUGIN, Pooling
 from ..interface import Features, Step
 from .library import Contexts, library
-from .store import Engines
+from .store import Engines, Plan
 
 _DTYPES = {"FLOAT": np.float32, "HALF": np.float16}
 
@@ -22,23 +22,30 @@ def _succeeded(result: bool, action: str) -> None:
 
 
 class LoadedEngines:
-    """All of a model's engines, and the activation memory that all their contexts share."""
+    """The backbone and one of the two heads, and the activation memory that all their contexts share."""
 
-    def __init__(self, stored: Engines, device: DriverDevice) -> None:
+    def __init__(self, stored: Engines, device: DriverDevice, fused: bool) -> None:
         trt = library()
         if stored.record.route == PLUGIN:
             trt.load_plugin()
         self.device, self.record = device, stored.record
+        self.head = stored.record.fused_head if fused else stored.record.head
         # Python drops these three in this order, which is the one that TensorRT needs.
         self.contexts = Contexts(trt, stored.record.stem)
         self.engines = {}
         self._runtime = trt.module.Runtime(trt.logger)
-        for name in stored.record.files:
+        for name in ("backbone", *(part for part in self.head if isinstance(part, str))):
             self.engines[name] = self._runtime.deserialize_cuda_engine(stored.read(name))
             if self.engines[name] is None:
                 where = f"{stored.path(name)} on {driver.gpu_name()}"
                 raise DiffdetError(f"{trt.name} cannot load {where}; run: {stored.command}")
         self.scratch = device.empty((max(engine.device_memory_size_v2 for engine in self.engines.values()),), np.uint8)
+        self.weights: dict[str, Buffer] = {}
+        for part in self.head:
+            if isinstance(part, Pooling) and part.filter:
+                values = np.frombuffer(stored.read(part.filter.parameters), np.float16).copy()
+                self.weights[part.filter.parameters] = buffer = device.empty(values.shape, values.dtype)
+                device.upload(buffer, values)
 
     def inputs_of(self, name: str) -> list[str]:
         engine, as_input = self.engines[name], library().module.TensorIOMode.INPUT
@@ -81,7 +88,11 @@ class _BoundPooling:
         fitting = [buffer for buffer in spare if (buffer.shape, buffer.dtype) == (shape, dtype)]
         output = fitting[0] if fitting else device.empty(shape, dtype)
         levels = [(level.address, level.shape) for level in maps]
-        self._kernel = RoiAlign.of(pooling.spec, levels, boxes.address, shape[1], output.address, dtype == np.float16)
+        half = dtype == np.float16
+        self._kernel: Kernel = RoiAlign.of(pooling.spec, levels, boxes.address, shape[1], output.address, half)
+        if fused := pooling.filter:
+            addresses = (tensors[name].address for name in (fused.narrow, fused.widen, fused.parameters))
+            self._kernel = FilteredRoiAlign(self._kernel, *addresses, fused.dynamic, shape[3] * fused.dynamic)
         self._device, self.outputs = device, {pooling.output: output}
 
     def enqueue(self) -> None:
@@ -91,10 +102,10 @@ class _BoundPooling:
 class _BoundPlan:
     """Engines and poolings that run in turn, on the buffers that they were first given."""
 
-    def __init__(self, loaded: LoadedEngines, plan: tuple[str | Pooling, ...], inputs: Mapping[str, Buffer]) -> None:
+    def __init__(self, loaded: LoadedEngines, plan: Plan, inputs: Mapping[str, Buffer]) -> None:
         self._device, self._inputs = loaded.device, dict(inputs)
         self._parts: list[_BoundEngine | _BoundPooling] = []
-        self.tensors = dict(inputs)
+        self.tensors = {**loaded.weights, **inputs}
         pooled: dict[str, Buffer] = {}
         for index, part in enumerate(plan):
             if isinstance(part, Pooling):
@@ -149,7 +160,7 @@ class EngineGraphs:
         boxes = state.shape[1]
         if boxes not in self._heads:
             own = {name: self._device.empty(buffer.shape, buffer.dtype) for name, buffer in changing.items()}
-            self._heads[boxes] = _BoundPlan(self._loaded, self._loaded.record.head, {**features, **own})
+            self._heads[boxes] = _BoundPlan(self._loaded, self._loaded.head, {**features, **own})
         head = self._heads[boxes]
         head.enqueue({**features, **changing})
         return Step(*(head.tensors[name] for name in Step._fields))

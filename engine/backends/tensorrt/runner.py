@@ -3,7 +3,7 @@
 from ....errors import DiffdetError, installed
 from ...bundle import GRAPHS, PROBE, Bundle, Variant
 from ...checks import probe
-from ...cuda import driver
+from ...cuda import driver, tuning
 from ...cuda.bindings_calls import BindingsCalls
 from ...cuda.driver_device import DriverDevice
 from ..interface import Backend, Graphs, Shape
@@ -61,14 +61,31 @@ class TensorRtBackend(Backend):
         with building(self._bundle):
             stored = self._find(shape, base)
             self._unload()
-            loaded = LoadedEngines(stored, self.cuda)
-            if self.device not in stored.record.checked_on:
-                subject = f"the {self.precision} engine on {self.device}"
-                expected = Variant(self._bundle, self.precision).probe_errors
-                probe.check(EngineGraphs(loaded), self._bundle.read(PROBE), self.precision, subject, expected)
-                stored.mark_checked(self.device)
-        self._loaded, self.batch = loaded, loaded.record.profile.batch
-        return loaded
+            fused = stored.record.checked_on.get(self.device)
+            if fused is None:
+                fused = self._try_out(stored)
+                stored.mark_checked(self.device, fused)
+            self.fused = fused and tuning.fusing_is_allowed()
+            self._loaded = LoadedEngines(stored, self.cuda, self.fused)
+        self.batch = stored.record.profile.batch
+        return self._loaded
+
+    def _try_out(self, stored: Engines) -> bool:
+        """Refuse engines that fail the probe on this GPU, and say whether the fused ones serve it better."""
+        choices = [False, True] if stored.record.fused_head and tuning.fusing_is_allowed() else [False]
+        loaded = {fused: LoadedEngines(stored, self.cuda, fused) for fused in choices}
+        expected = Variant(self._bundle, self.precision).probe_errors
+        subject, profile = f"the {self.precision} engine on {self.device}", stored.record.profile
+
+        def check(fused: bool) -> None:
+            probe.check(EngineGraphs(loaded[fused]), self._bundle.read(PROBE), self.precision, subject, expected)
+
+        def milliseconds(fused: bool) -> float:
+            job = tuning.typical_job(self._bundle.manifest, profile.boxes, profile.size)
+            return tuning.frame_milliseconds(self.cuda, EngineGraphs(loaded[fused]), job)
+
+        check(False)
+        return True in loaded and tuning.fused_is_better(lambda: check(True), milliseconds)
 
     def _unload(self) -> None:
         if self._loaded:

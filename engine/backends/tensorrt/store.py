@@ -5,7 +5,7 @@ import os
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from filelock import FileLock
 
@@ -18,6 +18,9 @@ from ...graphs.plan import KERNEL, PLUGIN, Pooling
 from ...settings import boxes_for
 from ..interface import Shape
 from .library import OLDEST_GPU_OF_PORTABLE_ENGINES, library
+
+Plan: TypeAlias = tuple[str | Pooling, ...]
+"""The names of engines, and the launches of our kernels between them, in order."""
 
 
 class Profile(NamedTuple):
@@ -54,9 +57,10 @@ class Record:
     plugin: str | None  # the library's version, on the route through it
     gpu: str | None  # None for TensorRT-RTX engines built without one
     profile: Profile
-    head: tuple[str | Pooling, ...] = ()  # the engines and launches of one step, in order
-    files: dict[str, str] = field(default_factory=dict)  # each engine's name and SHA-256
-    checked_on: tuple[str, ...] = ()  # GPUs on which the probe has passed
+    head: Plan = ()  # one step
+    fused_head: Plan = ()  # the same with the fused kernel, if it takes this model
+    files: dict[str, str] = field(default_factory=dict)  # the name and SHA-256 of each engine or kernel's weights
+    checked_on: dict[str, bool] = field(default_factory=dict)  # GPUs that passed the probe; true where fusing won
 
     @classmethod
     def wanted(cls, bundle: Bundle, precision: str, profile: Profile, route: str | None) -> "Record":
@@ -68,9 +72,11 @@ class Record:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Record":
-        head = tuple(part if isinstance(part, str) else Pooling.from_json(part) for part in fields["head"])
-        typed = {"head": head, "profile": Profile(**fields["profile"]), "checked_on": tuple(fields["checked_on"])}
-        return cls(**{**fields, **typed})
+        plans = {
+            name: tuple(part if isinstance(part, str) else Pooling.from_json(part) for part in fields[name])
+            for name in ("head", "fused_head")
+        }
+        return cls(**{**fields, **plans, "profile": Profile(**fields["profile"])})
 
     @property
     def stem(self) -> str:
@@ -125,7 +131,8 @@ class Engines:
         write_json(self.folder / f"{record.stem}.json", {**asdict(record), "profile": record.profile._asdict()})
 
     def path(self, name: str) -> Path:
-        return self.folder / f"{name}-{self.record.stem}.engine"
+        is_engine = name in ("backbone", *self.record.head, *self.record.fused_head)
+        return self.folder / f"{name}-{self.record.stem}.{'engine' if is_engine else 'weights'}"
 
     @property
     def command(self) -> str:
@@ -136,13 +143,15 @@ class Engines:
     def read(self, name: str) -> bytes:
         return read_checked(self.path(name), self.record.files.get(name), f"run: {self.command}")
 
-    def mark_checked(self, gpu_name: str) -> None:
+    def mark_checked(self, gpu_name: str, fused: bool) -> None:
         if os.access(self.folder, os.W_OK):  # otherwise the probe runs at every start
-            self._write(replace(self.record, checked_on=(*self.record.checked_on, gpu_name)))
+            self._write(replace(self.record, checked_on={**self.record.checked_on, gpu_name: fused}))
 
     def __str__(self) -> str:
         record, (batch, boxes, size) = self.record, self.record.profile
         pooling = f"pooling by {record.route}" + (", between the head's engines" if record.route == KERNEL else "")
+        if record.fused_head:
+            pooling += ", with and without the fused kernel (the first run picks the faster)"
         about = f"{record.tensorrt}, {record.precision}, for {record.gpu or 'any RTX GPU from Ampere on'}; {pooling}"
         paths = (str(self.path(name)) for name in record.files)
         return "\n".join([f"{about}; up to batch {batch}, {boxes} boxes, {size} px", *paths])
