@@ -19,6 +19,7 @@ from diffdet.engine.backends.interface import Shape
 from diffdet.engine.backends.tensorrt import builder, execution, library, store
 from diffdet.engine.graphs.editing import parse, serialise
 from diffdet.engine.graphs.half import round_each_node
+from diffdet.engine.graphs.layout import drop_output_transposes
 from diffdet.engine.graphs.lowering import input_shapes
 from stand_in.libraries import driver
 
@@ -35,6 +36,10 @@ class DataType(enum.Enum):
     FLOAT, HALF, UINT8 = np.float32, np.float16, np.uint8
 
 
+class TensorFormat(enum.Enum):
+    LINEAR, HWC = 0, 8
+
+
 def view(address, shape, dtype=np.uint8):
     """Device memory as an array."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -44,8 +49,9 @@ def view(address, shape, dtype=np.uint8):
 
 def compile_graph_double(model, profile):
     assert not any(node.domain for node in model.graph), "no runtime here has the plugin"
+    channels_last = sorted(drop_output_transposes(model))
     round_each_node(model)  # as FP16 kernels would
-    return json.dumps(profile).encode() + b"\n" + serialise(model)
+    return json.dumps([*profile, channels_last]).encode() + b"\n" + serialise(model)
 
 
 class EngineDouble:
@@ -53,7 +59,7 @@ class EngineDouble:
 
     def __init__(self, plan):
         header, _, graph = plan.partition(b"\n")
-        batch, boxes, size = json.loads(header)
+        batch, boxes, size, self._channels_last = json.loads(header)
         model = parse(graph)
         self._largest = input_shapes(model, Shape(batch, size, size, boxes))
         options = onnxruntime.SessionOptions()
@@ -73,6 +79,9 @@ class EngineDouble:
 
     def get_tensor_dtype(self, name):
         return DataType(self._types[name].type)
+
+    def get_tensor_format(self, name):
+        return TensorFormat.HWC if name in self._channels_last else TensorFormat.LINEAR
 
     def create_runtime_config(self):
         return RuntimeConfigDouble()
@@ -158,7 +167,11 @@ class ContextDouble:
         return True
 
     def _view(self, name):
-        return view(self._addresses[name], self._shapes[name], self._engine._types[name])
+        array = view(self._addresses[name], self._shapes[name], self._engine._types[name])
+        if name in self._engine._channels_last:
+            batch, channels, height, width = array.shape
+            return array.reshape(batch, height, width, channels).transpose(0, 3, 1, 2)
+        return array
 
     def _execute(self):
         view(*self._scratch)
@@ -186,6 +199,7 @@ def install(monkeypatch, rtx=False):
         __version__="1.7.0" if rtx else "10.3.0",
         Logger=_Logger,
         TensorIOMode=TensorIOMode,
+        TensorFormat=TensorFormat,
         ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED=2),
         DynamicShapesKernelSpecializationStrategy=SimpleNamespace(EAGER=1),
         ComputeCapability=SimpleNamespace(SM75=75, SM89=89),

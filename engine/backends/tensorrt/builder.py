@@ -12,6 +12,7 @@ from ...cuda import driver
 from ...cuda.tuning import fusing_is_allowed
 from ...graphs.editing import array_of, serialise
 from ...graphs.fusing import fuse_filters
+from ...graphs.layout import drop_output_transposes
 from ...graphs.lowering import at_precision, input_shapes, lower_backbone, lower_head
 from ...graphs.plan import PLUGIN, STANDARD, Pooling
 from ...graphs.pooling import pooling_nodes
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def compile_graph(model: ir.Model, profile: Profile) -> bytes:
-    """The serialised engine of a lowered graph."""
+    """The serialised engine of a lowered graph. This may rewrite `model`."""
     trt = library()  # chooses the edition, so it comes before Polygraphy
     from polygraphy.backend import trt as polygraphy
     from polygraphy.exception import PolygraphyException
@@ -34,6 +35,7 @@ def compile_graph(model: ir.Model, profile: Profile) -> bytes:
     ranges = polygraphy.Profile()
     for name in smallest:
         ranges.add(name, smallest[name], largest[name], largest[name])
+    channels_last = drop_output_transposes(model)
     try:
         with G_LOGGER.verbosity(G_LOGGER.ERROR):
             builder, network, parser = polygraphy.network_from_onnx_bytes(serialise(model), strongly_typed=True)
@@ -41,6 +43,7 @@ def compile_graph(model: ir.Model, profile: Profile) -> bytes:
             wanted = len(pooling_nodes(model))
             if made != wanted:
                 raise DiffdetError(f"{trt.name} made {made} of {wanted} plugin layers; report this")
+            trt.store_channels_last(network, channels_last)
             config = trt.builder_config(builder, network, ranges)
             return bytes(polygraphy.engine_bytes_from_network((builder, network, parser), config, trt.timing_cache()))
     except PolygraphyException as error:
@@ -72,6 +75,8 @@ def build(bundle: Bundle, precision: str, profile: Profile, route: str | None = 
     if gpu and (obstacle := trt.obstacle(gpu)):
         raise DiffdetError(obstacle)
     variant = Variant(bundle, precision)
+    if trt.rtx and precision == "int8":
+        log.warning("%s moves more bytes in int8 than in fp16, and is likely to be slower; prefer fp16", trt.name)
     models = at_precision(variant.graphs(), precision, variant.wide)
     record = Record.wanted(bundle, precision, profile, route)
     with building(bundle):

@@ -69,7 +69,7 @@ class _BoundEngine:
         for tensor in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             if tensor not in self._inputs:
                 dtype = _DTYPES[engine.get_tensor_dtype(tensor).name]
-                self.outputs[tensor] = loaded.device.empty(tuple(context.get_tensor_shape(tensor)), dtype)
+                self.outputs[tensor] = loaded.device.empty(library().shape_in_memory(engine, context, tensor), dtype)
         for tensor, buffer in {**self._inputs, **self.outputs}.items():
             _succeeded(context.set_tensor_address(tensor, buffer.address), f"bind {tensor}")
 
