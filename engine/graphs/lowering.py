@@ -10,6 +10,7 @@ from .editing import load, name_of, tidy
 from .half import cast_to_half
 from .plan import KERNEL, PLUGIN, Pooling
 from .pooling import pooled_maps, use_plugin, use_standard_operators
+from .shortcuts import join_shortcuts
 from .weighing import weigh_by_sums
 
 
@@ -29,7 +30,9 @@ def at_precision(
 
 
 def lower_backbone(backbone: ir.Model) -> ir.Model:
-    """TensorRT lets only a cast read a uint8 input, so the image's shape is taken from its cast. In place."""
+    """The graph to compile. This rewrites `backbone`."""
+    join_shortcuts(backbone)
+    # TensorRT lets only a cast read a uint8 input, so the image's shape is taken from its cast.
     for image in backbone.graph.inputs:
         if image.dtype == ir.DataType.UINT8:
             (cast,) = (reader for reader in image.consumers() if reader.op_type == "Cast")
