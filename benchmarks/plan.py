@@ -13,13 +13,14 @@ import onnx_ir as ir
 from ..engine.backends.interface import Shape
 from ..engine.backends.tensorrt.inspection import CAPABILITY, EnginePlan, Launch, inspect, planner
 from ..engine.bundle import Bundle, Variant
+from ..engine.graphs.editing import array_of
+from ..engine.graphs.fusing import fuse_filters
 from ..engine.graphs.lowering import at_precision, lower_backbone, lower_head
 from ..engine.graphs.plan import KERNEL, STANDARD, Pooling
 from ..engine.settings import Settings
 from ..plugins.kernels import Nms, Resize
 
-OURS, PEER = "diffdet", "standard operators"
-_ROUTES = {OURS: KERNEL, PEER: STANDARD}
+OURS, UNFUSED, PEER = "diffdet", "diffdet, unfused", "standard operators"
 _LARGEST_SHOWN = 5
 
 
@@ -63,9 +64,9 @@ class FramePlan:
 
     def table(self, title: str) -> list[str]:
         def row(name: str, launches: int, moved: float, scratch: int) -> str:
-            return f"  {name:<28}{launches:>9}{moved / 1e6:>11.1f}{f'{scratch / 1e6:.1f}' if scratch else '':>12}"
+            return f"  {name:<30}{launches:>9}{moved / 1e6:>11.1f}{f'{scratch / 1e6:.1f}' if scratch else '':>12}"
 
-        lines = [f"{title:<30}{'launches':>9}{'MB moved':>11}{'MB scratch':>12}"]
+        lines = [f"{title:<32}{'launches':>9}{'MB moved':>11}{'MB scratch':>12}"]
         for part in self.parts:
             name = part.name if part.runs == 1 else f"{part.name}, {part.runs} times"
             lines.append(row(name, part.runs * part.launches, part.runs * part.bytes, part.scratch))
@@ -120,15 +121,19 @@ def _nms(shape: Shape, settings: Settings) -> Part:
     return Part("NMS", len(kernel.launches()), moved)
 
 
-def _pooling(number: int, launch: Pooling, tensors: Mapping[str, int], steps: int) -> Part:
+def _pooling(number: int, launch: Pooling, head: ir.Model, tensors: Mapping[str, int], steps: int) -> Part:
     moved = sum(tensors[name] for name in (launch.boxes, *launch.maps, launch.output))
-    return Part(f"pooling {number}", 1, moved, steps)
+    if launch.filter is None:
+        return Part(f"pooling {number}", 1, moved, steps)
+    moved += tensors[launch.filter.narrow] + tensors[launch.filter.widen]
+    moved += array_of(head.graph.initializers[launch.filter.parameters]).nbytes
+    return Part(f"filtered pooling {number}", 1, moved, steps)
 
 
 def _head(head: ir.Model, route: str, backbone: EnginePlan, shape: Shape, steps: int) -> list[Part]:
     pieces = lower_head(head, route)
     engines = {index: inspect(piece, shape) for index, piece in enumerate(pieces) if isinstance(piece, ir.Model)}
-    # Every tensor that a kernel of ours touches is an input or an output of some engine.
+    # But for weights, a tensor that our kernels touch is an input or an output of some engine.
     tensors = {name: size for engine in (backbone, *engines.values()) for name, size in engine.tensors.items()}
     parts, engine_count, kernel_count = [], 0, 0
     for index, piece in enumerate(pieces):
@@ -137,20 +142,26 @@ def _head(head: ir.Model, route: str, backbone: EnginePlan, shape: Shape, steps:
             parts.append(Part.of(f"head {engine_count}" if len(engines) > 1 else "head", engines[index], steps))
         else:
             kernel_count += 1
-            parts.append(_pooling(kernel_count, piece, tensors, steps))
+            parts.append(_pooling(kernel_count, piece, head, tensors, steps))
     return parts
 
 
 def plan(bundle: Bundle, precision: str, settings: Settings, image: tuple[int, int], batch: int = 1) -> Plans:
-    """Our frame and the peer's, for a batch of untiled images of this (height, width). Only their heads differ."""
+    """Our frames and the peer's, for a batch of untiled images of this (height, width). Only their heads differ."""
     planner()  # refuses before the graphs are loaded
     variant, settings = Variant(bundle, precision), settings.for_tile(image)
     shape = Shape(batch, *settings.manifest.resize.canvas(image), settings.boxes)
     models = at_precision(variant.graphs(), precision, variant.wide)
     backbone = inspect(lower_backbone(models["backbone"]), shape)
     before, after = [_resize(image, shape, settings), Part.of("backbone", backbone)], [_nms(shape, settings)]
+    head = models["head"]
+    fused = head.clone()
+    if precision != "fp32" and fuse_filters(fused):
+        heads = {OURS: (fused, KERNEL), UNFUSED: (head.clone(), KERNEL), PEER: (head, STANDARD)}
+    else:
+        heads = {OURS: (head.clone(), KERNEL), PEER: (head, STANDARD)}
     frames = {
-        name: FramePlan([*before, *_head(models["head"].clone(), route, backbone, shape, settings.steps), *after])
-        for name, route in _ROUTES.items()
+        name: FramePlan([*before, *_head(model, route, backbone, shape, settings.steps), *after])
+        for name, (model, route) in heads.items()
     }
     return Plans(precision, shape, settings, frames)

@@ -56,7 +56,7 @@ def test_a_launch_costs_the_bytes_of_its_inputs_and_outputs():
 
 def test_the_json_adds_up_with_the_head_counted_once_for_each_step(plans):
     written = json.loads(json.dumps(plans.to_json()))["plan"]
-    for name in ("diffdet", "standard operators"):
+    for name in ("diffdet", "diffdet, unfused", "standard operators"):
         parts = written[name]["parts"]
         assert [own["name"] for own in parts if own["runs"] != STEPS] == ["resize", "backbone", "NMS"]
         assert written[name]["launches"] == sum(own["runs"] * own["launches"] for own in parts) > 50
@@ -66,7 +66,12 @@ def test_the_json_adds_up_with_the_head_counted_once_for_each_step(plans):
 
 def test_our_pooling_is_charged_for_its_boxes_every_map_and_its_rois(plans):
     cells = sum(IMAGE[0] * IMAGE[1] // stride**2 for stride in (4, 8, 16))
-    assert part(plans, "diffdet", "pooling 1").bytes == 4 * BOXES * 5 + 2 * 96 * (cells + BOXES * 5**2)
+    assert part(plans, "diffdet, unfused", "pooling 1").bytes == 4 * BOXES * 5 + 2 * 96 * (cells + BOXES * 5**2)
+
+
+def test_the_fused_kernel_is_also_charged_for_both_matrices_and_its_weights(plans):
+    plain, fused = part(plans, "diffdet", "pooling 1"), part(plans, "diffdet", "filtered pooling 2")
+    assert fused.bytes - plain.bytes == 2 * 2 * (BOXES * 96 * 16 + 96 * 16 + 96 + 16)
 
 
 def test_the_peer_never_stores_the_cells_that_it_gathers(plans):
