@@ -12,11 +12,29 @@ from ..data.labels import Sample
 from ..data.levels import Reading
 from ..data.pictures import Picture
 from ..data.progress import progress
+from ..engine.tiling import cut
 from ..geometry.overlap import visible_share
-from ..geometry.tiles import Tiling, default_tile
+from ..geometry.tiles import Tiling
 from ..models.spec import ModelSpec
 
 _WHOLE = 0.7  # as in DOTA's kit, an object with less of its area in a tile is difficult there
+
+
+def _part(sample: Sample, image: Path, corner: tuple[int, int], size: np.ndarray) -> Sample:
+    """The objects that show in the tile at `corner` = (x, y), of `size` = (w, h)."""
+    boxes = sample.boxes - [*corner, 0, 0, 0]
+    share = visible_share(boxes, size)
+    seen = np.flatnonzero(share > 0.05)
+    return replace(
+        sample,
+        image=image,
+        boxes=boxes[seen],
+        names=tuple(sample.names[index] for index in seen),
+        difficult=(sample.difficult | (share < _WHOLE))[seen],
+        upright=sample.upright[seen],
+        areas=None,
+        hulls=None,
+    )
 
 
 def cut_scenes(
@@ -25,30 +43,15 @@ def cut_scenes(
     """The samples, with each scene replaced by tiles in `folder`, so that it is decoded and measured only once."""
     for number, sample in enumerate(progress(samples, "cutting scenes", len(samples))):
         scene = open_image(sample.image, reading)
-        side = default_tile(scene.shape, spec.resize, spec.upright) if tile is None else tile
-        tiling = Tiling.of(scene.shape, side, overlap)
+        tiling = Tiling.for_model(scene.shape, spec.resize, spec.upright, tile, overlap)
         if len(tiling) == 1 and isinstance(scene, Picture) and reading == Reading():
             yield sample
             continue
-        for rows, cols in tiling.windows():
-            pixels, path = (
-                scene[rows, cols],
-                folder / str(number) / f"{sample.image.stem}-{rows.start}-{cols.start}.png",
-            )
-            boxes = sample.boxes - [cols.start, rows.start, 0, 0, 0]
-            share = visible_share(boxes, np.array(pixels.shape[1::-1]))
-            seen = np.flatnonzero(share > 0.05)
-            if len(seen) or pixels.any():
+        for _, (rows, cols), pixels in cut(scene, tiling):
+            assert isinstance(pixels, np.ndarray)
+            path = folder / str(number) / f"{sample.image.stem}-{rows.start}-{cols.start}.png"
+            part = _part(sample, path, (cols.start, rows.start), np.array(pixels.shape[1::-1]))
+            # Only black tiles are dropped, not all blank ones: stored runs' fingerprints list their tiles.
+            if part.names or pixels.any():
                 write_picture(path, pixels)
-                names = tuple(sample.names[index] for index in seen)
-                difficult, upright = (sample.difficult | (share < _WHOLE))[seen], sample.upright[seen]
-                yield replace(
-                    sample,
-                    image=path,
-                    boxes=boxes[seen],
-                    names=names,
-                    difficult=difficult,
-                    areas=None,
-                    hulls=None,
-                    upright=upright,
-                )
+                yield part

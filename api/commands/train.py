@@ -154,7 +154,7 @@ def run(args: Namespace) -> None:
     kind = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     torch.backends.cudnn.benchmark = bool(recipe.crop)  # every batch has one shape
     workers = args.workers if args.workers is not None else min(8, os.cpu_count() or 1) * (kind == "cuda")
-    reading = Reading(args.bands and tuple(args.bands), args.levels and tuple(args.levels))
+    reading = Reading(args.bands and tuple(args.bands), args.levels and tuple(args.levels), args.encoding)
     check_tiles(args.tile, args.overlap, spec.resize)
     # With the run, as a system's temporary folder may be too small for a dataset.
     with distributed.joined(kind) as device, scratch_near(args.out) as scratch:
