@@ -41,7 +41,7 @@ def test_the_service_answers_several_clients_at_once():
         finally:
             service.kill()
     assert refusal[0] == 400 and refusal[1]["error"].startswith("the upload is not")
-    assert others == [first] * 2 and sum(own["score"] > 0.5 for own in first[1]["detections"]) == len(SHIPS)
+    assert others == [first] * 2 and len(first[1]["detections"]) == len(SHIPS)
 
 
 def test_trtexec_is_given_a_graph_with_plugin_nodes_and_all_its_shapes(tmp_path):

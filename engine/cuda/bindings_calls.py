@@ -51,7 +51,7 @@ class BindingsCalls(Calls):
 
     def allocate_pinned(self, size: int) -> tuple[np.ndarray, Free]:
         address = call("cuMemHostAlloc", size, 0)
-        array = np.frombuffer((ctypes.c_ubyte * size).from_address(address), np.uint8)
+        array = np.ctypeslib.as_array((ctypes.c_ubyte * size).from_address(address))
         return array, functools.partial(call, "cuMemFreeHost", address)
 
     def create_event(self) -> tuple[_Event, Free]:

@@ -38,7 +38,8 @@ class Recording:
         parts = sum(1 for _ in work())  # lets the libraries choose kernels and allocate, which a capture forbids
         device.synchronize()
         self._graphs: list[CudaGraph] | None = None
-        _THREAD.deferred = deferred = []
+        deferred: list[Callable[[], None]] = []
+        _THREAD.deferred = deferred
         try:
             remaining = work()
             self._graphs = [device.capture(remaining.__next__) for _ in range(parts)]
