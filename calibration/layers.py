@@ -27,7 +27,7 @@ def _can_quantise(node: ir.Node) -> bool:
     shape = array_of(weight).shape
     if node.op_type != "Conv" and len(shape) != 2:
         return False
-    outputs_first = node.op_type == "Conv" or node.attributes.get_int("transB", 0)
+    outputs_first = node.op_type == "Conv" or node.attributes.get_int("transB") == 1
     return shape[0 if outputs_first else 1] >= _NARROWEST
 
 

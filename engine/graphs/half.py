@@ -104,7 +104,8 @@ def cast_to_half(model: ir.Model, maps: Collection[str], wide: Collection[str] =
     """
     graph, wide = model.graph, set(wide)
     if any(node.op_type in _QUANTISERS for node in graph):
-        for owner in (model, *model.functions.values()):
+        owners: list[ir.Model | ir.Function] = [model, *model.functions.values()]
+        for owner in owners:
             owner.opset_imports[""] = _HALF_QUANTISERS_OPSET
     half_maps = set(maps) - wide
     half_nodes = {
