@@ -1,16 +1,15 @@
 """The graphs on a CPU, through ONNX Runtime."""
 
 import os
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from collections.abc import Mapping
 
 import numpy as np
 import onnxruntime
 
 from ...errors import DiffdetError
+from ..graphs.cpu import TABLE
 from .interface import Backend, Features, Graphs, Shape, Step
-
-HostGraph: TypeAlias = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
+from .table import HostGraph, Table
 
 
 class Session:
@@ -26,12 +25,28 @@ class Session:
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             options.intra_op_num_threads = int(threads)
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        self.inputs = [tensor.name for tensor in self._session.get_inputs()]
+        self.inputs = {tensor.name: tensor.shape for tensor in self._session.get_inputs()}
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
 
     def __call__(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         results = self._session.run(None, {name: tensors[name] for name in self.inputs})
         return dict(zip(self._outputs, results, strict=True))
+
+    def into(self, tensors: Mapping[str, np.ndarray], arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Run, and write some of the outputs straight into these `arrays`."""
+        binding = self._session.io_binding()
+        inputs = {name: np.ascontiguousarray(tensors[name]) for name in self.inputs}
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        for name in self._outputs:
+            if name in arrays:
+                array = arrays[name]
+                binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+            else:
+                binding.bind_output(name)
+        self._session.run_with_iobinding(binding)
+        results = zip(self._outputs, binding.get_outputs(), strict=True)
+        return {name: arrays[name] if name in arrays else result.numpy() for name, result in results}
 
 
 class OnnxRuntimeBackend(Backend):
@@ -40,12 +55,16 @@ class OnnxRuntimeBackend(Backend):
 
     @classmethod
     def of(cls, graphs: Mapping[str, bytes], precision: str = "fp32", fuse: bool = True) -> "OnnxRuntimeBackend":
-        """From the serialised backbone and head, which run as they are: see `graphs.cpu` for the head's fast form."""
+        """From the serialised backbone and head, which run as they are: see `graphs.cpu` for their fast forms."""
         sessions = {name: Session(graph, fuse) for name, graph in graphs.items()}
         for name, wanted in (("backbone", "image"), ("head", "noise")):
             if wanted not in sessions[name].inputs:
                 raise DiffdetError(f"the {name} graph has no input '{wanted}', so it is another graph; export again")
-        return cls(sessions["backbone"], sessions["head"], precision)
+        backbone, head = sessions["backbone"], sessions["head"]
+        if TABLE not in head.inputs:
+            return cls(backbone, head, precision)
+        table = Table(head.inputs)
+        return cls(table.writer(backbone.into), table.reader(head), precision)
 
     def graphs(self, shape: Shape) -> Graphs:
         return self
