@@ -13,6 +13,7 @@ from . import options
 
 if TYPE_CHECKING:
     from ..benchmarks.latency import Report
+    from ..data.ownership import Owner
     from ..engine.detector import Detector
     from ..engine.settings import Settings
 
@@ -50,6 +51,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--seconds", type=options.number(float, 0, 600), default=2.0, help="spent on each figure (default: 2)")
     add("--peers", action="store_true", help="also time PyTorch, and on a GPU torch.compile, which takes minutes")
     add("--kernels", action="store_true", help="also time each of our kernels, on a GPU")
+    add("--plan", action="store_true", help="time nothing, and count a GPU frame's launches and bytes; needs no GPU")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
@@ -59,7 +61,7 @@ def _use_job(args: Namespace) -> None:
     from ..data.files import user_cache
     from ..engine.backends.selection import best_backend
 
-    graphs = (args.backend or best_backend()) != "torch"
+    graphs = args.plan or (args.backend or best_backend()) != "torch"
     require("--job", "export" if graphs else "torch")
     from ..benchmarks.jobs import job_bundle
 
@@ -95,6 +97,30 @@ def _add_peers(report: "Report", args: Namespace, detector: "Detector", settings
         report.yardstick = measure(peers.yardstick(), args.seconds)
 
 
+def _show_plan(args: Namespace, owner: "Owner") -> None:
+    if args.peers or args.kernels or len(args.batch) > 1 or args.backend not in (None, "tensorrt"):
+        raise DiffdetError("--plan times nothing; leave out --peers, --kernels and --backend, and give one --batch")
+    from ..benchmarks.plan import plan
+    from ..data.images import read_image
+    from ..engine.backends.tensorrt.inspection import planner
+    from ..engine.bundle import Bundle
+    from ..engine.settings import Settings
+
+    planner()  # refuses before a job's model is made
+    if args.job:
+        _use_job(args)
+    bundle = Bundle.open(args.model)
+    width, height = args.size or (640, 512)
+    if args.image:
+        height, width = read_image(args.image).shape[:2]
+    settings = Settings.of(bundle.manifest, options.given(args, *options.SAMPLING))
+    precision = args.precision or bundle.manifest.precisions.get("tensorrt", "fp16")
+    plans = plan(bundle, precision, settings, (height, width), args.batch[0])
+    print(plans)
+    if args.json:
+        owner.write_json(args.json, plans.to_json())
+
+
 def run(args: Namespace) -> None:
     from ..benchmarks import machine
     from ..benchmarks.latency import benchmark
@@ -107,6 +133,9 @@ def run(args: Namespace) -> None:
     owner = Owner("bench")
     if args.json:
         owner.check(args.json)
+    if args.plan:
+        _show_plan(args, owner)
+        return
     if args.peers or args.kernels:
         require("timing peers and kernels", "torch")
     if args.kernels:

@@ -56,7 +56,8 @@ def answer(sweep: Sweep, budget_ms: float | None) -> str:
     lead = f"Best {METRICS[sweep.metric]}{within}" if point else f"No setting is{within}. The fastest"
     point = point or sweep.front()[0]
     scores = ", ".join(f"{title} {text}" for title, text in zip(METRICS.values(), figures(point), strict=True))
-    return f"{lead}: {point.setting} ({scores}; {point.latency.median:.1f} ms)"
+    advice = f"; {sweep.about['advice']}" if sweep.unadvised else ""
+    return f"{lead}: {point.setting} ({scores}; {point.latency.median:.1f} ms){advice}"
 
 
 def _about(sweep: Sweep) -> list[tuple[str, object]]:

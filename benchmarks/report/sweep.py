@@ -15,6 +15,7 @@ from ...data.images import open_image
 from ...data.labels import Sample
 from ...data.progress import progress
 from ...data.sources import absolute
+from ...engine.backends.tensorrt import library
 from ...engine.bundle import Bundle
 from ...engine.detector import Detector
 from ...engine.settings import Settings
@@ -26,6 +27,7 @@ from ..sweeping import sweep as sweep_image
 from ..timing import Timing, measure_each
 
 MAX_RUNS = 2000
+INT8_ON_RTX = "int8 is never recommended on TensorRT-RTX, where it moves more bytes than fp16"
 
 
 class Setting(NamedTuple):
@@ -77,11 +79,14 @@ class Sweep:
     metric: str  # by which settings are ranked
     points: list[Point] = field(default_factory=list)
     refinement: list[np.ndarray] = field(default_factory=list)  # one image, drawn after each step
+    unadvised: str | None = None  # a precision that is measured, but kept off the front
 
     def front(self) -> list[Point]:
         """Fastest first, the settings that no faster one matches."""
         front: list[Point] = []
         for point in sorted(self.points, key=lambda point: point.latency.median):
+            if point.setting.precision == self.unadvised:
+                continue
             if not front or point.mean(self.metric) > front[-1].mean(self.metric):
                 front.append(point)
         return front
@@ -128,8 +133,13 @@ def run(
     about["folder"] = os.path.relpath(os.path.commonpath([absolute(sample.image).parent for sample in samples]))
     sweep = Sweep({"model": str(model or "built-in"), "family": bundle.manifest.family, **about}, metric)
 
-    for precision in grid.precisions:
+    precisions = list(grid.precisions)
+    for precision in precisions:
         with Detector(model, backend, precision) as detector:
+            if (detector.backend, detector.precision) == ("tensorrt", "int8") and library.library().rtx:
+                sweep.unadvised, sweep.about["advice"] = "int8", INT8_ON_RTX
+                if len(precisions) == 1:
+                    precisions.append("fp16")  # so that there is a setting to recommend
             sweep.about |= {"backend": detector.backend, "device": detector.device}
             scorers = [Scorer(detector.classes) for _ in variants]
             for sample in progress(samples, f"sweeping {detector.precision}", len(samples)):

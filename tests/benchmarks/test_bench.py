@@ -10,8 +10,9 @@ from diffdet.engine.backends.torch import TorchBackend
 from diffdet.engine.postprocess import to_detections
 from diffdet.engine.sampling import Job, Sampler
 from diffdet.engine.settings import Settings
+from diffdet.errors import installed
 from diffdet.export.bundling import describe
-from support import assert_refused, assert_same, tiny_model
+from support import assert_refused, assert_same, needs, tiny_model
 
 
 def test_table_and_json(cli, tmp_path):
@@ -68,3 +69,12 @@ def test_peers_give_our_detections(monkeypatch, family, steps, style):
     settings, ours = Settings(describe(model), steps, 30), TorchBackend(model)
     wanted = to_detections(Sampler(ours).start(Job([image], settings)).wait()[0], image.shape, settings)
     assert_same(peers.Runner(model, style, settings)(image), wanted, score=1e-4)
+
+
+def test_plan_writes_both_frames_and_times_nothing(cli, tmp_path):
+    needs(installed("tensorrt_rtx"), "TensorRT-RTX")
+    code, out, _ = cli("bench", "--plan", "--size", "320x256", "--json", tmp_path / "plan.json")
+    written = json.loads((tmp_path / "plan.json").read_text())
+    assert code == 0 and "not a time" in out and (written["precision"], written["canvas_hw"]) == ("fp16", [256, 320])
+    assert all(written["plan"][name]["gigabytes"] > 0.01 for name in ("diffdet", "standard operators"))
+    assert_refused(cli("bench", "--plan", "--peers"), "times nothing")
