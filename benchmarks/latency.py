@@ -39,24 +39,21 @@ class Report:
     peak_host_mb: float
     gpu_in_use_mb: float | None
     peers: dict[str, Timing] = field(default_factory=dict)
-    yardstick: Timing | None = None
+    fastest_peer: str | None = None  # of the detector's own precision
+    other_backends: dict[str, Timing] = field(default_factory=dict)  # diffdet's own, in the same turns
+    absent_peers: dict[str, str] = field(default_factory=dict)  # and why
     kernels: dict[str, Timing] = field(default_factory=dict)
 
     def __str__(self) -> str:
         def row(name: str, timing: Timing, note: str = "") -> str:
-            return f"{name:<44}{timing}  {note}".rstrip()
+            return f"{name:<46}{timing}  {note}".rstrip()
 
-        lines = [" " * 44 + HEADING, row("frame", self.frame)]
+        lines = [" " * 46 + HEADING, row("frame", self.frame)]
         lines += [row(f"  {name}", timing) for name, timing in self.stages.items()]
-        lines += [row(name, t, f"{t.median / self.frame.median:.2f}x our time") for name, t in self.peers.items()]
-        if self.yardstick:
-            lines.append(
-                row(
-                    "ResNet-50 yardstick",
-                    self.yardstick,
-                    f"a frame is {self.frame.median / self.yardstick.median:.2f} of these",
-                )
-            )
+        for name, timing in (self.other_backends | self.peers).items():
+            fastest = "; the fastest peer of this precision" if name == self.fastest_peer else ""
+            lines.append(row(name, timing, f"{timing.median / self.frame.median:.2f}x our time{fastest}"))
+        lines += [f"{name} was not timed: {reason}" for name, reason in self.absent_peers.items()]
         lines += [row(name, timing) for name, timing in self.kernels.items()]
         lines.append(
             "images a second: " + ", ".join(f"{n:.1f} at batch {b}" for b, n in self.images_per_second.items())

@@ -12,7 +12,7 @@ from typing import Any
 from ..engine.cuda import driver
 from ..errors import installed
 
-_PACKAGES = ("diffdet", "numpy", "onnxruntime", "tensorrt", "tensorrt_rtx", "torch", "torchvision")
+_PACKAGES = ("diffdet", "numpy", "onnxruntime", "openvino", "tensorrt", "tensorrt_rtx", "torch", "torchvision")
 
 
 def _output(*command: str) -> str | None:
@@ -44,6 +44,7 @@ def describe() -> dict[str, Any]:
     return {
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": os.cpu_count(),
+        "threads": os.environ.get("OMP_NUM_THREADS"),
         "gpu": driver.gpu_name(),
         "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
         "jetson": jetson(),

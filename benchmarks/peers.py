@@ -1,15 +1,17 @@
-"""Other ways to run the same model, written as a skilled user would write them, with none of our kernels.
+"""The same model in PyTorch, written as a skilled user would write it, with none of our kernels.
 
 Each goes from a decoded image on the host to detections on the host. On a GPU they run in FP16 and
 channels-last memory, with batch norms folded, cuDNN's autotuner on and NMS's overlaps on the device.
+On a CPU the compiler freezes the weights, which lets it pack them for oneDNN.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 import torchvision
 from torch import Tensor
 
@@ -17,10 +19,8 @@ from ..data.results import Detections
 from ..engine.backends.interface import Step
 from ..engine.backends.torch import TorchBackend
 from ..engine.bundle import Bundle
-from ..engine.detector import sampler_for
-from ..engine.graphs.plan import STANDARD
 from ..engine.postprocess import to_detections
-from ..engine.sampling import Job, Sampler, denoise
+from ..engine.sampling import Job, denoise
 from ..engine.settings import Settings
 from ..geometry.overlap import may_overlap, paired_iou
 from ..models import pooling
@@ -29,7 +29,7 @@ from ..models.checkpoint import Checkpoint
 from ..models.inference import prepare
 from ..models.spec import BASELINE, REDIFFDET, PoolSpec
 
-Peer = Callable[[np.ndarray], Detections]
+_COMPILATIONS = 32  # of one function: the peers live side by side, and share its code
 
 
 def torchvision_pooling(planes: Sequence[Tensor], boxes: Tensor, spec: PoolSpec, static: bool) -> Tensor:
@@ -77,8 +77,9 @@ def _rotated_nms(boxes: Tensor, labels: Tensor, threshold: float) -> list[bool]:
 class Runner(TorchBackend):
     """`style` is "eager", "torchvision" or "gather"; the last two are compiled."""
 
-    def __init__(self, model: Model, style: str, settings: Settings) -> None:
+    def __init__(self, model: Model, style: str, settings: Settings, bf16: bool = False) -> None:
         super().__init__(model)
+        self._bf16, self._on_cpu = bf16, self._target.type == "cpu"
         self._style, self._settings = style, settings
         self._noise, self._coefficients = self.put(settings.noise[:, None]), self.put(settings.coefficients)
         self._staged = torch.empty(0)
@@ -86,9 +87,9 @@ class Runner(TorchBackend):
         self._encode: Callable[..., Any] = self._planes
         self._step: Callable[..., Any] = model.step
         if style != "eager":
+            mode = None if self._on_cpu else "reduce-overhead"
             self._encode, self._step = (
-                torch.compile(f, mode="reduce-overhead", dynamic=False, fullgraph=True)
-                for f in (self._planes, model.step)
+                torch.compile(f, mode=mode, dynamic=False, fullgraph=True) for f in (self._planes, model.step)
             )
 
     def _uses_torchvision(self, index: int) -> bool:
@@ -143,47 +144,23 @@ class Runner(TorchBackend):
     def __call__(self, image: np.ndarray) -> Detections:
         job = Job([image], self._settings)
         if self._staged.shape[:3] != job.shape[:3]:
-            self._staged = torch.empty(*job.shape[:3], 3, dtype=torch.uint8, pin_memory=self._target.type == "cuda")
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            self._staged = torch.empty(*job.shape[:3], 3, dtype=torch.uint8, pin_memory=not self._on_cpu)
+        with (
+            torch.no_grad(),
+            torch.backends.cudnn.flags(enabled=True, benchmark=True),
+            torch._inductor.config.patch(freezing=self._on_cpu),
+            torch._dynamo.config.patch(recompile_limit=_COMPILATIONS),
+        ):
             torch.compiler.cudagraph_mark_step_begin()
             size = self.put(job.sizes)
             job.pixels(self._staged.numpy())
             pixels = self._staged.to(self._target, non_blocking=True)
-            features = {**self.backbone(pixels, size), "size": size}
-            rows = self._suppress(list(denoise(self.head, features, self._noise, self._coefficients)))
+            with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
+                features = {**self.backbone(pixels, size), "size": size}
+                steps = list(denoise(self.head, features, self._noise, self._coefficients))
+            rows = self._suppress(steps)
         return to_detections(rows, image.shape, self._settings)
 
 
-STYLES = {
-    "eager": "PyTorch eager",
-    "torchvision": "torch.compile, torchvision's RoIAlign",
-    "gather": "torch.compile, pooling by gather",
-}
-
-
-def torch_peers(
-    bundle: Bundle, settings: Settings, device: str, precision: str, styles: Sequence[str]
-) -> Iterator[tuple[str, Peer]]:
-    for style in styles:
-        torch.compiler.reset()
-        yield STYLES[style], Runner(prepare(Checkpoint.read(bundle.path).model, device, precision), style, settings)
-
-
-class StandardEngines:
-    """TensorRT engines of standard operators only, in our own runner."""
-
-    def __init__(self, bundle: Bundle, settings: Settings, precision: str) -> None:
-        from ..engine.backends.tensorrt.runner import TensorRtBackend
-
-        self.sampler: Sampler = sampler_for(TensorRtBackend(bundle, precision, STANDARD))
-        self._settings = settings
-
-    def __call__(self, image: np.ndarray) -> Detections:
-        (rows,) = self.sampler.start(Job([image], self._settings)).wait()
-        return to_detections(rows, image.shape, self._settings)
-
-
-def yardstick() -> Callable[[], object]:
-    """torchvision's ResNet-50 on 1024 x 1024, by which CPU times carry over between like machines."""
-    network, pixels = torchvision.models.resnet50().eval(), torch.randn(1, 3, 1024, 1024)
-    return torch.no_grad()(lambda: network(pixels))
+def torch_peer(bundle: Bundle, settings: Settings, device: str, precision: str, style: str) -> Runner:
+    return Runner(prepare(Checkpoint.read(bundle.path).model, device, precision), style, settings, precision == "bf16")

@@ -35,12 +35,6 @@ def _durations(call: Callable[[], object], seconds: float, fewest: int) -> list[
     return durations
 
 
-def _warm_durations(call: Callable[[], object], seconds: float, fewest: int) -> list[float]:
-    call()  # may build, compile or capture
-    _durations(call, seconds / 5, 0)
-    return _durations(call, seconds, fewest)
-
-
 def _summary(durations: list[float], per: int) -> Timing:
     median, p90, p99 = np.percentile(np.array(durations) * 1000 / per, [50, 90, 99]).tolist()
     return Timing(median, p90, p99, len(durations))
@@ -48,7 +42,9 @@ def _summary(durations: list[float], per: int) -> Timing:
 
 def measure(call: Callable[[], object], seconds: float, per: int = 1) -> Timing:
     """Warm up, then repeat `call` for about `seconds`. It does `per` units of work."""
-    return _summary(_warm_durations(call, seconds, _FEWEST), per)
+    call()  # may build, compile or capture
+    _durations(call, seconds / 5, 0)
+    return _summary(_durations(call, seconds, _FEWEST), per)
 
 
 def measure_stages(stages: Callable[[], Iterator[str]], seconds: float) -> dict[str, Timing]:
@@ -66,6 +62,12 @@ def measure_stages(stages: Callable[[], Iterator[str]], seconds: float) -> dict[
 
 
 def measure_each(calls: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
-    """The same for several calls, in rounds, so that a drift in the machine's speed does not reorder them."""
-    rounds = [[_warm_durations(call, seconds / _FEWEST, 1) for call in calls] for _ in range(_FEWEST)]
-    return [_summary([duration for part in own for duration in part], 1) for own in zip(*rounds, strict=True)]
+    """The same for several calls, which take turns, so that a drift in the machine's speed does not reorder them."""
+    for call in calls:
+        call()  # may build, compile or capture
+    durations: list[list[float]] = [[] for _ in calls]
+    for _ in range(_FEWEST):
+        for call, own in zip(calls, durations, strict=True):
+            turn = _durations(call, seconds / _FEWEST, 1)
+            own += turn[1:] if len(turn) > 1 else turn  # a short call's first run meets the last one's caches
+    return [_summary(own, 1) for own in durations]

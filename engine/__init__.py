@@ -1,5 +1,7 @@
 """Runs a bundle. An image goes from `detector` through `tiling` to `sampling`, which drives a back end."""
 
-BACKENDS = ("tensorrt", "torch", "onnxruntime", "simulator")
-PRECISIONS = ("fp32", "fp16", "int8")
+BACKENDS = ("tensorrt", "torch", "onnxruntime", "openvino", "simulator")
+ENGINE_PRECISIONS = ("fp32", "fp16", "int8")
+"""Those of a TensorRT engine."""
+PRECISIONS = ENGINE_PRECISIONS
 ENSEMBLES = ("all", "last")

@@ -5,6 +5,7 @@ import numpy as np
 from ..data.results import Detections
 from ..errors import DiffdetError
 from ..geometry import le90, nms
+from ..geometry.boxes import clip_to_image
 from .settings import Settings
 
 
@@ -30,16 +31,6 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.nd
     return rows[nms(rows[:, :5], rows[:, 5], settings.manifest.nms, rows[:, 6])].astype(np.float32)
 
 
-def _clip(boxes: np.ndarray, rule: str, size: np.ndarray) -> np.ndarray:
-    """Upstream's habits, in place; `size` is (w, h). Returns which boxes are kept."""
-    if rule == "corners":
-        low, high = ((boxes[:, :2] + side * boxes[:, 2:4]).clip(0, size) for side in (-0.5, 0.5))
-        boxes[:, :2], boxes[:, 2:4] = (low + high) / 2, high - low
-    elif rule == "fields":
-        boxes[:, :4] = boxes[:, :4].clip(0, np.tile(size, 2))
-    return np.logical_or((boxes[:, 2:4] > 0).all(1), rule == "none")
-
-
 def one_class_each(found: Detections, settings: Settings) -> Detections:
     """For a model that gives an object one class, drop what lies on a better detection of another."""
     threshold = settings.manifest.cross_class_nms
@@ -56,6 +47,8 @@ def to_detections(rows: np.ndarray, shape: tuple[int, ...], settings: Settings) 
     rows, manifest = rows[rows[:, 5] >= settings.score], settings.manifest
     size = np.array(shape[1::-1])
     rows[:, :4] *= np.tile(size / manifest.resize.scaled(shape)[::-1], 2)
-    rows = rows[_clip(rows, manifest.clip, size)]
+    rows[:, :5] = clip_to_image(rows[:, :5], manifest.clip, *size)
+    if manifest.clip != "none":
+        rows = rows[(rows[:, 2:4] > 0).all(1)]
     found = Detections(le90(rows[:, :5]), rows[:, 5].copy(), rows[:, 6].astype(np.int64), manifest.classes)
     return one_class_each(found, settings)

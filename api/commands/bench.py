@@ -2,26 +2,23 @@
 
 import tempfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from contextlib import closing
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..engine import PRECISIONS
 from ..errors import DiffdetError, require
 from . import options
 
 if TYPE_CHECKING:
-    from ..benchmarks.latency import Report
     from ..data.ownership import Owner
-    from ..engine.detector import Detector
-    from ..engine.settings import Settings
 
 # family, classes, image (width, height), boxes
 _JOBS = {
     "reference": ("rediffdet-baseline", 15, (1024, 1024), 900),
     "diffusiondet": ("diffusiondet", 80, (1216, 800), 300),
 }
+_PEERS = ("eager", "compile", "openvino", "tensorrt", "diffdet")
 
 
 def _size(text: str) -> tuple[int, ...]:
@@ -49,7 +46,20 @@ def configure(parser: ArgumentParser) -> None:
         help="batch sizes for throughput (default: 1)",
     )
     add("--seconds", type=options.number(float, 0, 600), default=2.0, help="spent on each figure (default: 2)")
-    add("--peers", action="store_true", help="also time PyTorch, and on a GPU torch.compile, which takes minutes")
+    add(
+        "--peers",
+        type=options.several(options.one_of(_PEERS)),
+        nargs="?",
+        const=_PEERS,
+        metavar="P,P",
+        help=f"also time other ways to run the model, which takes minutes: {', '.join(_PEERS)} (default: all)",
+    )
+    add(
+        "--peer-precision",
+        type=options.several(options.one_of(PRECISIONS)),
+        metavar="P,P",
+        help="of the peers on a CPU (default: all that they offer)",
+    )
     add("--kernels", action="store_true", help="also time each of our kernels, on a GPU")
     add("--plan", action="store_true", help="time nothing, and count a GPU frame's launches and bytes; needs no GPU")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -72,29 +82,6 @@ def _use_job(args: Namespace) -> None:
 
         calibrate_for_timing(args.model)
     args.size, args.boxes = args.size or size, boxes if args.boxes is None else args.boxes
-
-
-def _add_peers(report: "Report", args: Namespace, detector: "Detector", settings: "Settings", path: Path) -> None:
-    from ..benchmarks import peers
-    from ..benchmarks.timing import measure
-    from ..data.images import read_image
-    from ..engine.bundle import Bundle
-
-    bundle, image, on_gpu = Bundle.open(args.model), read_image(path), detector.device != "CPU"
-    styles = list(peers.STYLES) if on_gpu else ["eager"]
-    device, precision = ("cuda", detector.precision.replace("int8", "fp16")) if on_gpu else ("cpu", "fp32")
-    for name, peer in peers.torch_peers(bundle, settings, device, precision, styles):
-        for _ in range(3 * on_gpu):  # torch.compile compiles, warms up and records in turn
-            peer(image)
-        report.peers[name if precision == detector.precision else f"{name}, {precision}"] = measure(
-            partial(peer, image), args.seconds
-        )
-    if detector.backend == "tensorrt":
-        engines = peers.StandardEngines(bundle, settings, detector.precision)
-        with closing(engines.sampler):
-            report.peers["TensorRT, standard operators"] = measure(partial(engines, image), args.seconds)
-    if not on_gpu:
-        report.yardstick = measure(peers.yardstick(), args.seconds)
 
 
 def _show_plan(args: Namespace, owner: "Owner") -> None:
@@ -136,9 +123,10 @@ def run(args: Namespace) -> None:
     if args.plan:
         _show_plan(args, owner)
         return
-    if args.peers or args.kernels:
-        require("timing peers and kernels", "torch")
+    if args.peer_precision and not args.peers:
+        raise DiffdetError("--peer-precision chooses among the peers; add --peers")
     if args.kernels:
+        require("timing kernels", "torch")
         gpu = driver.first_gpu()
         if obstacle := driver.kernel_obstacle(gpu) if gpu else "there is no GPU; leave it out":
             raise DiffdetError(f"--kernels cannot run: {obstacle}")
@@ -157,7 +145,10 @@ def run(args: Namespace) -> None:
         print(f"{detector}; {size[1]} x {size[0]} as {canvas[1]} x {canvas[0]}; {settings}", flush=True)
         report = benchmark(args.model, detector, path, args.batch, args.seconds, **sampling)
         if args.peers:
-            _add_peers(report, args, detector, settings, path)
+            from ..benchmarks.comparison import Comparison
+
+            comparison = Comparison(args.model, detector, read_image(path), sampling)
+            comparison.add_to(report, args.peers, args.peer_precision or PRECISIONS, args.seconds)
     if args.kernels:
         from ..benchmarks.kernels import time_kernels
 

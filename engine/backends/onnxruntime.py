@@ -1,7 +1,7 @@
 """The graphs on a CPU, through ONNX Runtime."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnxruntime
@@ -10,6 +10,19 @@ from ...errors import DiffdetError
 from ..graphs.cpu import TABLE
 from .interface import Backend, Features, Graphs, Shape, Step
 from .table import HostGraph, Table
+
+
+def thread_limit() -> int:
+    """What OMP_NUM_THREADS allows; 0 leaves the choice to the runtime."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return int(threads) if threads.isdecimal() else 0
+
+
+def check_inputs(graph: str, inputs: Collection[str]) -> None:
+    """Refuse a backbone that is no backbone, or a head that is no head."""
+    wanted = {"backbone": "image", "head": "noise"}[graph]
+    if wanted not in inputs:
+        raise DiffdetError(f"the {graph} graph has no input '{wanted}', so it is another graph; export again")
 
 
 class Session:
@@ -22,8 +35,7 @@ class Session:
         # The two graphs take turns, and a spinning thread of one would hold up the other.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse)))
-        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-            options.intra_op_num_threads = int(threads)
+        options.intra_op_num_threads = thread_limit()
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self.inputs = {tensor.name: tensor.shape for tensor in self._session.get_inputs()}
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
@@ -57,9 +69,8 @@ class OnnxRuntimeBackend(Backend):
     def of(cls, graphs: Mapping[str, bytes], precision: str = "fp32", fuse: bool = True) -> "OnnxRuntimeBackend":
         """From the serialised backbone and head, which run as they are: see `graphs.cpu` for their fast forms."""
         sessions = {name: Session(graph, fuse) for name, graph in graphs.items()}
-        for name, wanted in (("backbone", "image"), ("head", "noise")):
-            if wanted not in sessions[name].inputs:
-                raise DiffdetError(f"the {name} graph has no input '{wanted}', so it is another graph; export again")
+        for name, session in sessions.items():
+            check_inputs(name, session.inputs)
         backbone, head = sessions["backbone"], sessions["head"]
         if TABLE not in head.inputs:
             return cls(backbone, head, precision)

@@ -3,8 +3,8 @@
 import logging
 from contextlib import ExitStack
 
-from ...errors import EXTRAS, DiffdetError, installed, require
-from .. import BACKENDS, PRECISIONS
+from ...errors import EXTRAS, DiffdetError, install_command, installed, require
+from .. import BACKENDS, ENGINE_PRECISIONS, PRECISIONS
 from ..bundle import WEIGHTS, Bundle, Variant
 from ..cuda import driver
 from ..graphs.cpu import for_cpu
@@ -38,11 +38,16 @@ def best_backend() -> str:
 
 def runnable() -> dict[str, tuple[str, ...]]:
     """The precisions that each back end can run here."""
-    offered = {"onnxruntime": ("fp32", "int8"), "torch": (), "tensorrt": (), "simulator": ("fp16", "int8")}
+    offered: dict[str, tuple[str, ...]] = {"onnxruntime": ("fp32", "int8"), "openvino": (), "torch": (), "tensorrt": ()}
+    offered["simulator"] = ("fp16", "int8")
+    if installed("openvino"):
+        from .openvino import has_bf16
+
+        offered["openvino"] = ("fp32", "bf16", "int8") if has_bf16() else ("fp32", "int8")
     if _has_torch():
         offered["torch"] = ("fp32", "fp16") if _torch_has_gpu() else ("fp32",)
     if not tensorrt.obstacle():
-        offered["tensorrt"] = PRECISIONS
+        offered["tensorrt"] = ENGINE_PRECISIONS
     return offered
 
 
@@ -83,6 +88,8 @@ def open_backend(bundle: Bundle, name: str, precision: str | None) -> Backend:
         raise DiffdetError(f"there is no back end {name!r}; choose from {', '.join(BACKENDS)}")
     if precision not in (None, *PRECISIONS):
         raise DiffdetError(f"there is no precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+    if precision == "bf16" and name != "openvino":
+        raise DiffdetError(f"the back end {name} has no bf16; use the back end openvino, or another precision")
     if name == "torch":
         return _open_torch(bundle, precision)
     if name == "tensorrt":
@@ -97,7 +104,13 @@ def open_backend(bundle: Bundle, name: str, precision: str | None) -> Backend:
         variant = Variant(bundle, precision or "fp16")
         return simulate(variant.graphs(), variant.precision, variant.wide)
     if precision == "fp16":
-        raise DiffdetError("onnxruntime runs on the CPU, which has no fp16; use fp32, a GPU, or the back end simulator")
+        raise DiffdetError(f"{name} runs on the CPU, which has no fp16; use fp32, a GPU, or the back end simulator")
+    if name == "openvino":
+        if not installed("openvino"):
+            raise DiffdetError(f"the openvino back end needs openvino; run: {install_command('openvino')}")
+        from .openvino import open_openvino
+
+        return open_openvino(bundle, precision or "fp32")
     from .onnxruntime import OnnxRuntimeBackend
 
     variant = Variant(bundle, precision or "fp32")

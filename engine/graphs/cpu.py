@@ -1,6 +1,7 @@
-"""The graphs as a CPU runs them fastest. The rewrites are in `cpu_lowering`, which imports onnx."""
+"""The graphs as ONNX Runtime runs them fastest. The rewrites are in `cpu_lowering`, which imports onnx."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from ...data.cache import cached
 from ..bundle import digest
@@ -12,22 +13,22 @@ _VERSION = 1  # of the lowering: raise it with every change to what `cpu_lowerin
 _WORTH_KEEPING = 32 << 20  # beside the loading of a larger graph, importing onnx to edit it costs little
 
 
-def lowered(kind: str, graph: bytes, keep: bool = False) -> bytes:
-    """One graph, after `cpu_lowering`'s function of this `kind`.
+def _lowered(name: str, graph: bytes) -> bytes:
+    from .cpu_lowering import lower_backbone, lower_head
 
-    With `keep` a small graph is cached, since importing onnx would double the time to a first detection.
-    """
-
-    def lower() -> bytes:
-        from .cpu_lowering import LOWERINGS
-
-        return LOWERINGS[kind](graph)
-
-    if keep and len(graph) <= _WORTH_KEEPING:
-        return cached(f"cpu-graphs/{kind}-{_VERSION}-{digest(graph)}.onnx", lower)
-    return lower()
+    return lower_head(graph) if name == "head" else lower_backbone(graph)
 
 
 def for_cpu(graphs: Mapping[str, bytes], keep: bool = False) -> dict[str, bytes]:
-    """The backbone and the head for ONNX Runtime."""
-    return {name: lowered(name, graph, keep) for name, graph in graphs.items()}
+    """The backbone and the head, lowered.
+
+    With `keep` a small graph is cached, since importing onnx would double the time to a first detection.
+    """
+    lowered = {}
+    for name, graph in graphs.items():
+        lower = partial(_lowered, name, graph)
+        if keep and len(graph) <= _WORTH_KEEPING:
+            lowered[name] = cached(f"cpu-graphs/{name}-{_VERSION}-{digest(graph)}.onnx", lower)
+        else:
+            lowered[name] = lower()
+    return lowered

@@ -8,18 +8,22 @@ import onnx_ir as ir
 
 from .editing import add_node, add_weight, array_of, inputs_of, name_of, tidy
 
+_CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+
 
 def _is_weight(value: ir.Value) -> bool:
-    """Whether it is stored in the graph, perhaps in FP16 or INT8 behind the node that converts it."""
+    """Whether it is stored in the graph, perhaps in FP16 or INT8 behind the nodes that convert it."""
     producer = value.producer()
     if producer is None:
         return value.is_initializer()
-    return producer.op_type in ("Cast", "DequantizeLinear") and all(map(_is_weight, inputs_of(producer)))
+    return producer.op_type in _CONVERSIONS and all(map(_is_weight, inputs_of(producer)))
 
 
 def _part(graph: ir.Graph, weight: ir.Value, axis: int, index: int, count: int) -> ir.Value:
     """One of `count` equal parts of a weight."""
     name, producer = f"{name_of(weight)}.part{index}", weight.producer()
+    if name in graph.initializers:  # a scale that both quantisers read
+        return graph.initializers[name]
     if producer is None:
         return add_weight(graph, name, np.ascontiguousarray(np.split(array_of(weight), count, axis)[index]))
     stored, *scales = inputs_of(producer)

@@ -124,7 +124,9 @@ def scan_filter(model: ir.Model, found: Filter, table: ir.Value) -> None:
         inputs, shapes = {"rois": rois}, {"rois": [found.bins, width]}
         dealing = [_DEAL.format(name="rois", source="rois", shape=shapes["rois"])]
     matrices, biases = [], []
-    for name, shape, product in zip(("narrow", "widen"), ([width, dynamic], [dynamic, width]), found.products, strict=True):
+    for name, shape, product in zip(
+        ("narrow", "widen"), ([width, dynamic], [dynamic, width]), found.products, strict=True
+    ):
         gemm = _dynamic_product(product)
         assert gemm is not None
         features, weight, bias = inputs_of(gemm)

@@ -76,17 +76,7 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
 
     by_cell = Constant<value_ints = [36, -1, INPUTS]>()
     by_output = Constant<value_ints = [-1, OUTPUTS]>()
-    tiles = Scan<num_scan_inputs = 1, body = convolve (turn_rows) => (turn_tiles) {
-        patches = Gather(table, turn_rows)
-        flat_patches = Flatten(patches)
-        flat_spectra = MatMul(of_patch, flat_patches)
-        spectra = Reshape(flat_spectra, by_cell)
-        products = MatMul(spectra, filters)
-        flat_products = Flatten(products)
-        flat_tiles = MatMul(of_products, flat_products)
-        sums = Reshape(flat_tiles, by_output)
-        FINISH
-    }>(rows)
+    TILES
 
     # Each output cell's row among the tiles (turns, 16, each).
     row = Range(zero, height, one)
@@ -111,6 +101,20 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
     outputs = Reshape(tiles, by_output)
     result = Gather(outputs, places)
 }"""
+
+_TURN = """
+    patches = Gather(table, turn_rows)
+    flat_patches = Flatten(patches)
+    flat_spectra = MatMul(of_patch, flat_patches)
+    spectra = Reshape(flat_spectra, by_cell)
+    products = MatMul(spectra, filters)
+    flat_products = Flatten(products)
+    flat_tiles = MatMul(of_products, flat_products)
+    sums = Reshape(flat_tiles, by_output)
+    FINISH
+"""
+_SCANNED = f"tiles = Scan<num_scan_inputs = 1, body = convolve (turn_rows) => (turn_tiles) {{{_TURN}}}>(rows)"
+_AT_ONCE = f"turn_rows = Flatten<axis = 2>(rows) {_TURN} tiles = Identity(turn_tiles)"
 
 
 def _transforms() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -137,8 +141,11 @@ def _transposed(graph: ir.Graph, value: ir.Value, order: list[int], name: str) -
     return add_node(graph, "Transpose", [value], name, perm=order)
 
 
-def use_winograd(model: ir.Model) -> None:
-    """Rewrite the convolutions where it pays, in a model from `load`. Call `tidy` afterwards."""
+def use_winograd(model: ir.Model, scanned: bool = True) -> None:
+    """Rewrite the convolutions where it pays, in a model from `load`. Call `tidy` afterwards.
+
+    Unless `scanned`, one turn takes all the patches, for a runtime whose loops are slow.
+    """
     graph = model.graph
     of_patch, of_filter, of_products = (matrix.astype(np.float32) for matrix in _transforms())
     for conv in list(filter(_pays, graph)):
@@ -149,7 +156,8 @@ def use_winograd(model: ir.Model) -> None:
         relu = sole_reader(conv.outputs[0], "Relu") if len(conv.outputs[0].uses()) == 1 else None
         replaced = (relu or conv).outputs[0]
         fields = {
-            "PATCHES": _PATCHES,
+            "TILES": _SCANNED if scanned else _AT_ONCE,
+            "PATCHES": _PATCHES if scanned else np.iinfo(np.int32).max,
             "INPUTS": inputs,
             "OUTPUTS": outputs,
             "CELL_DOWN": ", ".join(str(cell // 6) for cell in range(36)),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from diffdet.benchmarks import machine, peers, timing
+from diffdet.benchmarks import comparison, machine, peers, timing
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.backends.torch import TorchBackend
 from diffdet.engine.postprocess import to_detections
@@ -50,6 +50,33 @@ def test_percentiles_leave_out_the_warm_up(monkeypatch):
     assert (result.median, result.p90, result.runs) == pytest.approx((2, 2.8, 3))
 
 
+def test_calls_take_turns():
+    order = []
+    timing.measure_each([lambda: order.append("a"), lambda: order.append("b")], seconds=0)
+    assert "".join(order) == "ab" * 4
+
+
+@pytest.mark.skipif(not installed("openvino"), reason="the extra openvino is not installed")
+def test_the_fastest_peer_of_the_same_precision_is_named(cli, calibrated, tmp_path, monkeypatch):
+    found = []
+
+    def measure_each_double(calls, seconds):
+        found.extend(call() for call in calls)
+        return [timing.Timing(median, median, median, 1) for median in (4, 1, 8, 6, 2)]
+
+    monkeypatch.setattr(comparison, "measure_each", measure_each_double)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    options = ["--backend", "onnxruntime", "--size", 128, "--boxes", 20, "--steps", 2, "--seconds", 0]
+    chosen = ["--peers", "--peer-precision", "fp32,int8"]
+    code, out, _ = cli("bench", "--model", calibrated, *options, *chosen, "--json", tmp_path / "a.json")
+    result = json.loads((tmp_path / "a.json").read_text())
+    assert code == 0 and list(result["peers"]) == ["PyTorch eager", "OpenVINO", "OpenVINO, int8"]
+    assert result["fastest_peer"] == "OpenVINO" and "1.50x our time; the fastest peer" in out
+    assert list(result["other_backends"]) == ["diffdet --backend openvino"]
+    assert "torch.compile was not timed: it needs a C++ compiler" in out
+    assert_same(found[3], found[0], score=1e-3)
+
+
 def test_jetson_clocks(tmp_path):
     assert machine.jetson(tmp_path) is None
     for name, text in {
@@ -61,7 +88,7 @@ def test_jetson_clocks(tmp_path):
     assert machine.jetson(tmp_path)["clocks_mhz"] == {"17000000.gpu": 624.75}
 
 
-@pytest.mark.parametrize("style", peers.STYLES)
+@pytest.mark.parametrize("style", comparison.STYLES)
 @pytest.mark.parametrize(("family", "steps"), [("rediffdet-baseline", 1), ("diffusiondet", 2)])
 def test_peers_give_our_detections(monkeypatch, family, steps, style):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

@@ -5,10 +5,13 @@ import onnxruntime
 import pytest
 import torch
 from diffdet.engine.backends.onnxruntime import Session
+from diffdet.engine.backends.openvino import Compiled
 from diffdet.engine.graphs.cpu import TABLE, for_cpu
 from diffdet.engine.graphs.editing import load, serialise
 from diffdet.engine.graphs.half import cast_to_half
+from diffdet.engine.graphs.openvino import lower_head
 from diffdet.engine.graphs.pooling import use_standard_operators
+from diffdet.errors import installed
 from diffdet.export.roi_align.functions import attach_bodies
 from diffdet.export.tracing import trace
 from diffdet.models.pooling import roi_align, table
@@ -45,10 +48,14 @@ def test_portable_and_lowered_bodies(spec):
     use_standard_operators(in_half)
     for graph in (portable, serialise(inlined)):
         np.testing.assert_allclose(onnxruntime.InferenceSession(graph).run(None, feed)[0], wanted, atol=3e-4)
+    tensors = {**feed, TABLE: table(list(levels.values())).numpy()}
+    if installed("openvino"):
+        for piece in lower_head(portable, "fp32"):
+            tensors |= (Session if piece.is_pooling else Compiled)(piece.graph)(tensors)
+        np.testing.assert_allclose(tensors["pooled"], wanted, atol=3e-4)
     del model.functions[0]  # so only the CPU's form can answer
     on_cpu = Session(for_cpu({"head": model.SerializeToString()})["head"])
-    feed[TABLE] = table(list(levels.values())).numpy()
     for count in (1, 16, 150):
-        got = on_cpu({**feed, "boxes": boxes[:, :count].copy()})["pooled"]
+        got = on_cpu({**tensors, "boxes": boxes[:, :count].copy()})["pooled"]
         np.testing.assert_allclose(got, wanted[:, :count], atol=3e-4)
     assert compile_for_4000_boxes(in_half)
