@@ -12,7 +12,8 @@ INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=strict --ed
 
 demo: .venv/demo.stamp
 	$(BIN)/diffdet demo --out demo
-	@if $(BIN)/pip show tensorrt-rtx >/dev/null 2>&1; then $(BIN)/diffdet build --precision fp16; fi
+	@# With the GPU hidden it builds for every RTX card, also on a machine whose own GPU TensorRT-RTX does not serve.
+	@if $(BIN)/pip show tensorrt-rtx >/dev/null 2>&1; then CUDA_VISIBLE_DEVICES= $(BIN)/diffdet build --precision fp16; fi
 
 # The tests over the stand-in for the CUDA driver need processes of their own.
 test: .venv/dev.stamp .venv/pycuda.stamp

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as run_lengths
 
 from ...errors import DiffdetError, first_line, quietly
 from ..files import read_text
@@ -58,6 +57,8 @@ def owns(path: Path) -> bool:
 
 def _mask(encoded: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
     """Runs down the image's columns, as a list or packed into text."""
+    from pycocotools import mask as run_lengths  # only masks need it, and `make gpu-check` may run without it
+
     if list(encoded["size"]) != list(shape[:2]):
         raise ValueError(f"its mask's size is {encoded['size']}, but the image's is {list(shape[:2])}")
     if isinstance(encoded["counts"], list):

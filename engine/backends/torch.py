@@ -46,6 +46,8 @@ class TorchBackend(Backend):
             return
         key = repr((bundle.manifest.files[WEIGHTS], self.device, torch.__version__))
         self._use_fused(cached(f"fused/{digest(key.encode())[:16]}", lambda: self._try_fused(bundle)) == b"faster")
+        if self.fused:
+            self._probe(bundle)
 
     def _probe(self, bundle: Bundle) -> None:
         probe.check(self, bundle.read(PROBE), self.precision, f"{self.precision} PyTorch on {self.device}")
