@@ -7,18 +7,33 @@ from .errors import DiffdetError
 
 if TYPE_CHECKING:
     from . import geometry
-    from .data.results import Detections
+    from .data.results import Detection, Detections, FrameResult
     from .data.scenes import Scene
+    from .data.tracking import Tracker
     from .data.video import Video
     from .engine.detector import Detector
     from .engine.settings import Options
 
-__all__ = ["Detections", "Detector", "DiffdetError", "Options", "Scene", "Video", "geometry"]
+__all__ = [
+    "Detection",
+    "Detections",
+    "Detector",
+    "DiffdetError",
+    "FrameResult",
+    "Options",
+    "Scene",
+    "Tracker",
+    "Video",
+    "geometry",
+]
 _HOMES = {
+    "Detection": ".data.results",
     "Detections": ".data.results",
     "Detector": ".engine.detector",
+    "FrameResult": ".data.results",
     "Options": ".engine.settings",
     "Scene": ".data.scenes",
+    "Tracker": ".data.tracking",
     "Video": ".data.video",
 }
 
@@ -26,6 +41,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "geometry":
         return importlib.import_module(".geometry", __name__)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,6 +27,7 @@ from .commands import (
     train,
     verify,
 )
+from .data.addresses import without_passwords
 from .errors import DiffdetError
 
 _COMMANDS = {
@@ -52,11 +53,22 @@ class _Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def error(self, message: str) -> NoReturn:
-        raise DiffdetError(f"{message}; see '{self.prog} --help'")
+        raise DiffdetError(f"{without_passwords(message)}; see '{self.prog} --help'") from None
+
+
+class _Version(argparse.Action):
+    """argparse's own would need the version looked up for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:  # type: ignore[override]
+        from . import __version__
+
+        print(parser.prog, __version__)
+        parser.exit()
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="diffdet", description="Train, export and run diffusion object detectors.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
@@ -93,6 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # diffdet names a bad file itself, in one line.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+    logging.getLogger("trackers").setLevel(logging.ERROR)  # it warns at every frame that has little texture
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names that the terminal's encoding lacks
     log, handler = logging.getLogger("diffdet"), logging.StreamHandler()

@@ -18,6 +18,7 @@ EXTRAS = {
     "geo": ("rasterio",),
     "dask": ("distributed", "cryptography"),
     "supervision": ("supervision",),
+    "track": ("trackers",),
 }
 """The modules that each extra brings. TensorRT itself has several editions, so `engine.tensorrt` looks for it."""
 
@@ -36,6 +37,11 @@ def first_line(error: BaseException) -> str:
 def check_whole(name: str, value: object, low: int, high: int) -> None:
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise DiffdetError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+
+
+def check_between(name: str, value: object, low: float, high: float) -> None:
+    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise DiffdetError(f"{name} must be from {low} to {high}, not {value!r}")
 
 
 @contextmanager

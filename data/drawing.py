@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from .files import write_bytes
-from .results import Detections
+from .results import NO_ID, Detection, Detections
 from .scenes import Pixels, overview
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
@@ -20,8 +20,14 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(int(255 * c) for c in colorsys.hsv_to_rgb((0.33 + 0.382 * label) % 1, 0.8, 1))
 
 
+def _caption(one: Detection) -> str:
+    if one.id != NO_ID:
+        return f"{one.name} #{one.id}"
+    return f"{one.name} " + f"{one.score:.2f}".lstrip("0")
+
+
 def annotate(image: Pixels, found: Detections, limit: int = 8192) -> np.ndarray:
-    """A copy of an RGB image, shrunk to at most `limit` a side, with each box, its score and a key to the colours."""
+    """A copy of an RGB image, shrunk to at most `limit` a side, with captioned boxes and a count of each class."""
     small, factor = overview(image, limit)
     canvas = small.copy() if factor == 1 else small
     zoom = min(2.0, max(1.0, max(canvas.shape[:2]) / 1200))
@@ -30,10 +36,10 @@ def annotate(image: Pixels, found: Detections, limit: int = 8192) -> np.ndarray:
     def text(words: str, x: float, y: float, label: int) -> None:
         cv2.putText(canvas, words, (int(x), int(y)), _FONT, 0.38 * zoom, _colour(label), weight, cv2.LINE_AA)
 
-    for outline, score, label in zip(found.corners[::-1] / factor, found.scores[::-1], found.labels[::-1], strict=True):
+    for outline, one in zip(found.corners[::-1] / factor, found[::-1], strict=True):
         points = np.round((outline - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
-        cv2.polylines(canvas, [points], True, _colour(label), weight, cv2.LINE_AA, _SUBPIXEL_BITS)
-        text(f"{score:.2f}".lstrip("0"), outline[:, 0].min(), max(outline[:, 1].min() - 3, 10 * zoom), label)
+        cv2.polylines(canvas, [points], True, _colour(one.label), weight, cv2.LINE_AA, _SUBPIXEL_BITS)
+        text(_caption(one), max(outline[:, 0].min(), 0), max(outline[:, 1].min() - 3, 10 * zoom), one.label)
     for row, (label, count) in enumerate(zip(*np.unique(found.labels, return_counts=True), strict=True)):
         text(f"{found.classes[label]}: {count}", 5, canvas.shape[0] - 6 - 14 * zoom * row, label)
     return canvas

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..geometry.boxes import hulls
+from ..geometry.boxes import corners, hulls
 from .images import open_image
 from .results import Detections
 
+GROUND = ("longitude", "latitude", "length_m", "width_m", "bearing")
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
@@ -54,18 +55,32 @@ def coco_records(image: int | str, found: Detections, categories: Sequence[int |
             }
 
 
-def geojson(path: Path, found: Detections) -> Mapping[str, Any]:
-    """A FeatureCollection in WGS84."""
-    from .maps import geometry, to_wgs84
+def ground_records(path: Path, found: Detections) -> tuple[np.ndarray, list[dict[str, float]]]:
+    """Each detection's outline (n, 4, 2) in WGS84, and its centre, sides and bearing under the names in `GROUND`."""
+    from .maps import measure, to_wgs84
 
     scene = open_image(path)  # a georeference is of the pixels as they are stored, whichever way they are shown
-    outlines = to_wgs84(path, scene.orientation.stored_points(found.corners.astype(float), scene.shape))
+    boxes = found.boxes.astype(float)
+    points = np.concatenate([corners(boxes), boxes[:, None, :2]], 1)
+    places = to_wgs84(path, scene.orientation.stored_points(points, scene.shape))
+    outlines, centres = places[:, :4], places[:, 4]
+    centres[:, 0] = (centres[:, 0] + 180) % 360 - 180
+    measures = measure(outlines, centres).round(2)
+    measures[:, 2] %= 180  # rounding may have reached it
+    rows = np.hstack([centres.round(8), measures]).tolist()
+    return outlines, [dict(zip(GROUND, row, strict=True)) for row in rows]
+
+
+def geojson(path: Path, found: Detections) -> Mapping[str, Any]:
+    """A FeatureCollection in WGS84."""
+    from .maps import geometry
+
     features = [
         {
             "type": "Feature",
             "geometry": geometry(outline),
-            "properties": {"class": name, "score": round(score, 5), "image": path.name},
+            "properties": {"class": one.name, "score": round(one.score, 5), "image": path.name, **measures},
         }
-        for outline, name, score in zip(outlines, found.names, found.scores.tolist(), strict=True)
+        for one, outline, measures in zip(found, *ground_records(path, found), strict=True)
     ]
     return {"type": "FeatureCollection", "features": features}

@@ -15,7 +15,12 @@ from . import gdal
 
 MAX_CONTROL_POINTS = 3000  # a spline takes cubic time
 _WGS84 = CRS.from_epsg(4326)
+_EARTH_CENTRED = CRS.from_epsg(4978)
 _MAX_LONGITUDE = 370  # some grids count from 0 to 360, and a scene may reach past the end
+
+
+class NoGeoreferenceError(DiffdetError):
+    """A file says nothing of where it lies."""
 
 
 def to_wgs84(path: Path, points: np.ndarray) -> np.ndarray:
@@ -47,7 +52,7 @@ def _locate(dataset: Any, pixels: np.ndarray, path: Path) -> np.ndarray:
         heights = np.full(len(pixels), dataset.rpcs.height_off)
         with quietly(), RPCTransformer(dataset.rpcs, RPC_PIXEL_ERROR_THRESHOLD=0.01) as transformer:
             return np.column_stack(transformer.xy(pixels[:, 1], pixels[:, 0], heights, offset="ul"))
-    raise DiffdetError(f"{path} has no georeference; leave out the format geojson")
+    raise NoGeoreferenceError(f"{path} has no georeference; leave out the format geojson")
 
 
 def _transform(source: CRS, target: CRS, points: np.ndarray) -> np.ndarray:
@@ -96,6 +101,24 @@ def _bend(grid: np.ndarray, ground: np.ndarray) -> float:
     """How far the best affine map misses the control points, against their spread."""
     misses = ground - grid @ np.linalg.lstsq(grid, ground, rcond=None)[0]
     return float(np.linalg.norm(misses) / (np.linalg.norm(ground - ground.mean(0)) + 1e-30))
+
+
+def measure(outlines: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Boxes on the ellipsoid, from their corners (n, 4, 2) and centres (n, 2) in degrees.
+
+    Returns (n, 3): the longer and the shorter side in metres, and the longer one's bearing, in degrees clockwise from
+    true north, from 0 to 180. Sides are straight lines, which over 100 km are a metre shorter than the arc.
+    """
+    points = outlines.reshape(-1, 2)
+    in_space = warp.transform(_WGS84, _EARTH_CENTRED, points[:, 0], points[:, 1], np.zeros(len(points)))
+    a, b, c, d = np.column_stack(in_space).reshape(-1, 4, 3).transpose(1, 0, 2)
+    axes = np.stack([b + c - a - d, c + d - a - b], 1) / 2  # between the middles of opposite sides
+    sides = np.linalg.norm(axes, axis=2)
+    x, y, z = axes[np.arange(len(axes)), sides.argmax(1)].T  # where pixels are not square, it may be the box's h
+    longitude, latitude = np.radians(centres).T
+    east = y * np.cos(longitude) - x * np.sin(longitude)
+    north = z * np.cos(latitude) - (x * np.cos(longitude) + y * np.sin(longitude)) * np.sin(latitude)
+    return np.column_stack([sides.max(1), sides.min(1), np.degrees(np.arctan2(east, north)) % 180])
 
 
 def geometry(outline: np.ndarray) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from ..errors import DiffdetError, require
-from . import formats, recording
+from . import formats, recording, tables
 from .drawing import annotate, encode
 from .files import check_writable, json_bytes, remove_stale_drafts, write_errors
 from .journal import Entry, Journal, state_of
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _FINISHED = ".finished"
-_OF_IMAGES = {"json": ".json", "picture": ".detections.jpg", "geojson": ".geojson"}
+_OF_IMAGES = {"json": ".json", "picture": ".detections.jpg", "geojson": ".geojson", "csv": ".csv"}
 
 
 @contextmanager
@@ -197,6 +197,8 @@ class ResultFolder:
         contents = {}  # any of them may fail, so all are made before the first is written
         if "geojson" in self._kinds:
             contents["geojson"] = json_bytes(formats.geojson(source, found))
+        if "csv" in self._kinds:
+            contents["csv"] = (tables.HEADER + tables.csv_lines(tables.image_rows(source, found))).encode()
         if "json" in self._kinds:
             about = {"image": str(source), "width": image.shape[1], "height": image.shape[0]}
             levels = levels_record(getattr(image, "levels", None))

@@ -1,22 +1,33 @@
-"""A video's results: a line of JSON for each frame, and the film with its boxes."""
+"""A video's results: a line of JSON for each frame, a table, and the film with its boxes."""
 
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from . import tables
 from .drawing import annotate
 from .files import write_errors
 from .levels import levels_record
-from .results import Detections
+from .results import FrameResult
 
 if TYPE_CHECKING:
-    from .video import Frame, Video
+    from .video import Video
 
-ENDINGS = {"json": ".jsonl", "picture": ".detections.mp4"}
-AddFrame = Callable[["Frame", Detections], None]
+ENDINGS = {"json": ".jsonl", "picture": ".detections.mp4", "csv": ".csv"}
+AddFrame = Callable[[FrameResult], None]
+
+
+def _record(result: FrameResult) -> dict[str, object]:
+    frame = result.frame
+    record: dict[str, object] = {"frame": frame.number, "time": round(frame.time, 6)}
+    if frame.received is not None:
+        record["received"] = datetime.fromtimestamp(frame.received, timezone.utc).isoformat(timespec="milliseconds")
+    record.update(steps=result.steps, late=result.late, **levels_record(frame.levels))
+    return {**record, "detections": result.detections.to_records()}
 
 
 @contextmanager
@@ -25,18 +36,22 @@ def recording(video: "Video", paths: Mapping[str, Path]) -> Iterator[AddFrame]:
     from .video import video_writer  # loading FFmpeg would slow every run without video
 
     with ExitStack() as stack:
-        lines = film = None
+        lines = table = film = None
         if "json" in paths:
             lines = stack.enter_context(paths["json"].open("w", buffering=1, encoding="utf-8"))
+        if "csv" in paths:
+            table = stack.enter_context(paths["csv"].open("w", buffering=1, encoding="utf-8", newline=""))
+            table.write(tables.HEADER)
         if "picture" in paths:
             film = stack.enter_context(video_writer(paths["picture"], video.rate, video.live))
 
-        def add(frame: "Frame", found: Detections) -> None:
+        def add(result: FrameResult) -> None:
             if lines:
-                about = {"frame": frame.number, "time": round(frame.time, 6), **levels_record(frame.levels)}
-                lines.write(json.dumps({**about, "detections": found.to_records()}) + "\n")
+                lines.write(json.dumps(_record(result)) + "\n")
+            if table:
+                table.write(tables.csv_lines(tables.frame_rows(video.name, result)))
             if film:
-                film(annotate(frame.pixels, found), frame.time)
+                film(annotate(result.frame.pixels, result.detections), result.frame.time)
 
         yield add
 

@@ -1,17 +1,41 @@
 """What a detector finds in one image."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
 from ..errors import require
 from ..geometry.boxes import corners, hulls
 
+if TYPE_CHECKING:
+    from .video import Frame
+
+NO_ID = -1
+
+
+class Detection(NamedTuple):
+    """One of an image's `Detections`."""
+
+    box: np.ndarray
+    score: float
+    label: int
+    name: str
+    id: int = NO_ID
+
+    @property
+    def corners(self) -> np.ndarray:
+        """(4, 2), clockwise on screen."""
+        return corners(self.box)
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """Detections in pixels of the original image, best first."""
+    """Detections in pixels of the original image, best first.
+
+    A mask, a slice or a list of indices gives `Detections`. A number, and iterating, give a `Detection`.
+    """
 
     boxes: np.ndarray
     """(n, 5) float32: cx, cy, w, h and the angle in radians, clockwise, in [-pi/2, pi/2); w >= h."""
@@ -20,6 +44,8 @@ class Detections:
     labels: np.ndarray
     """(n,) indices into `classes`."""
     classes: tuple[str, ...]
+    ids: np.ndarray | None = None
+    """(n,) from a `Tracker`: each object's id, or -1 while it has none."""
 
     @classmethod
     def none(cls, classes: tuple[str, ...]) -> "Detections":
@@ -27,6 +53,25 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    @overload
+    def __getitem__(self, which: int | np.integer) -> Detection: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __getitem__(self, which: slice | np.ndarray | Sequence[int]) -> "Detections": ...
+
+    def __getitem__(self, which: Any) -> "Detection | Detections":
+        if isinstance(which, int | np.integer):
+            label, track = int(self.labels[which]), NO_ID if self.ids is None else int(self.ids[which])
+            return Detection(self.boxes[which], float(self.scores[which]), label, self.classes[label], track)
+        chosen = np.arange(len(self))[which]
+        if chosen.ndim != 1:
+            raise IndexError("choose detections by a number, a slice, or a mask or list with one axis")
+        ids = None if self.ids is None else self.ids[chosen]
+        return Detections(self.boxes[chosen], self.scores[chosen], self.labels[chosen], self.classes, ids)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return (self[index] for index in range(len(self)))
 
     @property
     def corners(self) -> np.ndarray:
@@ -41,12 +86,15 @@ class Detections:
         """One JSON-ready dictionary per detection."""
         numbers = (np.round(x.astype(float), 5).tolist() for x in (self.scores, self.boxes, self.corners))
         rows = zip(self.names, *numbers, strict=True)
-        return [dict(zip(("class", "score", "box", "corners"), row, strict=True)) for row in rows]
+        records = [dict(zip(("class", "score", "box", "corners"), row, strict=True)) for row in rows]
+        if self.ids is not None:
+            for record, track in zip(records, self.ids.tolist(), strict=True):
+                record["id"] = None if track == NO_ID else track
+        return records
 
     def above(self, score: float) -> "Detections":
         """Those that score at least this."""
-        kept = self.scores >= score
-        return Detections(self.boxes[kept], self.scores[kept], self.labels[kept], self.classes)
+        return self[self.scores >= score]
 
     def to_supervision(self) -> Any:
         """A `supervision.Detections`, with the oriented corners where its annotators look for them."""
@@ -54,4 +102,17 @@ class Detections:
         import supervision
 
         data: dict[str, Any] = {"xyxyxyxy": self.corners, "class_name": np.array(self.names, str)}
-        return supervision.Detections(hulls(self.boxes), confidence=self.scores, class_id=self.labels, data=data)
+        return supervision.Detections(
+            hulls(self.boxes), confidence=self.scores, class_id=self.labels, tracker_id=self.ids, data=data
+        )
+
+
+class FrameResult(NamedTuple):
+    """What a detector finds in one frame of a video."""
+
+    frame: "Frame"
+    detections: Detections
+    steps: int
+    """The DDIM steps that it took."""
+    late: bool = False
+    """Whether it missed its deadline."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import DiffdetError
+from .addresses import is_address, public_name, without_passwords
 
 IMAGES = (".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 VIDEOS = (
@@ -18,6 +19,16 @@ CAMERA = "camera:"
 _OWN_PICTURE = re.compile(r"(.*)\.detections\.(?:jpg|mp4)", re.DOTALL)
 
 log = logging.getLogger(__name__)
+
+
+def is_camera(name: str) -> bool:
+    """Whether it names a camera or a network stream, and so no file."""
+    return name.startswith(CAMERA) or is_address(name)
+
+
+def camera_name(source: str) -> str:
+    """For messages and results: without any password."""
+    return public_name(source) if is_address(source) else without_passwords(source)
 
 
 def is_video(path: Path) -> bool:

@@ -19,7 +19,7 @@ _SMALLEST_PART = 128  # in the model's pixels
 def _scale(shape: tuple[int, ...], settings: Settings) -> float:
     """Parts are seen at the tile's scale. But an image that was shrunk only to save tiling it gets its own back."""
     rule = settings.manifest.resize
-    return 1.0 if settings.tile is None and rule.tile and not rule.enlarge else rule.factor(shape)
+    return settings.scale if settings.tile is None and rule.tile and not rule.enlarge else rule.factor(shape)
 
 
 def _part_side(shape: tuple[int, ...], settings: Settings) -> int:
@@ -34,7 +34,7 @@ def must_split(rows: np.ndarray, shape: tuple[int, ...], settings: Settings) -> 
     """Whether the rows of a tile of this shape show it to be crowded. A chosen number of boxes is obeyed."""
     if not settings.follows_image:
         return False
-    objects = np.count_nonzero(rows[:, 5] >= settings.manifest.score)
+    objects = int(np.count_nonzero(rows[:, 5] >= settings.manifest.score))
     crowded = objects * _BOXES_PER_OBJECT > settings.for_tile(shape).boxes
     return crowded and _part_side(shape, settings) >= _SMALLEST_PART
 
@@ -44,4 +44,4 @@ def for_parts(shape: tuple[int, ...], settings: Settings) -> Settings:
     rule, side = settings.manifest.resize, _part_side(shape, settings)
     tile = round(side / _scale(shape, settings))
     to_side = replace(rule, long_side=side, short_side=side, enlarge=True, square=False, tile=0)
-    return replace(settings.with_resize(to_side), tile=tile, overlap=None)
+    return replace(settings.with_resize(to_side), tile=tile, overlap=None, scale=1.0, labels=None)

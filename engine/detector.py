@@ -1,26 +1,32 @@
 """The public detector."""
 
+import itertools
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from typing_extensions import Unpack
 
-from ..data.results import Detections
+from ..data.levels import Reading
+from ..data.results import Detections, FrameResult
 from ..errors import DiffdetError, check_whole
-from . import crowds
+from . import video as videos
 from .backends.interface import Backend
 from .backends.selection import best_backend, open_backend
 from .bundle import Bundle
 from .cuda.capture import outside_capture
 from .cuda.sampler import CapturingSampler
-from .postprocess import to_detections
+from .deadline import Deadline
 from .sampling import Finished, Job, Pending, Sampler
 from .settings import Options, Settings
 from .sources import Source, load, read_ahead
-from .tiling import MAX_BATCH, Image, TileRunner, cut
+from .tiling import MAX_BATCH, Image, TileRunner, steps_in_one_pass
+
+if TYPE_CHECKING:
+    from ..data.tracking import Tracker
+    from ..data.video import Video
 
 log = logging.getLogger(__name__)
 Result: TypeAlias = tuple[Image, Detections | DiffdetError]
@@ -144,13 +150,35 @@ class Detector:
         """
         settings = self.settings(**options)
         image = load(source, settings.reading)
-        tiling, yielded = settings.tiling(image.shape), 0
-        if len(tiling) == 1:
-            (tile,) = cut(image, tiling)
-            for (rows,) in self.sampler.steps(Job([tile.pixels], settings.for_tile(image.shape))):
-                if crowds.must_split(rows, image.shape, settings):
-                    break
-                yield to_detections(rows, image.shape, settings)
-                yielded += 1
+        yielded = 0
+        for found in steps_in_one_pass(self.sampler, image, settings):
+            yield found
+            yielded += 1
         if yielded < settings.steps:
             yield from TileRunner(self._start_every_step, [settings] * settings.steps).detect_one(image)[yielded:]
+
+    def watch(
+        self,
+        video: "Video",
+        *,
+        deadline_ms: float | None = None,
+        tracker: "Tracker | None" = None,
+        frames: int | None = None,
+        **options: Unpack[Options],
+    ) -> Iterator[FrameResult]:
+        """Yield the result of each frame of a video, or of its next `frames`. An error comes after the good frames.
+
+        With `deadline_ms`, a frame takes only the steps that fit into that time, and one at least. A `tracker` gives
+        the detections their `ids`.
+        """
+        settings = self.settings(**options)
+        if settings.reading != Reading():
+            raise DiffdetError("a video's frames are 8-bit RGB already; give bands, levels and encoding to Video")
+        chosen = itertools.islice(video.timed(), frames)
+        if deadline_ms is not None:
+            results = videos.in_time(Deadline(self, settings, deadline_ms), chosen)
+        elif video.live:
+            results = videos.one_by_one(self.runner(settings), chosen)
+        else:
+            results = videos.overlapped(self.runner(settings), chosen, video.name)
+        return results if tracker is None else videos.tracked(tracker, results)

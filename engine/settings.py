@@ -1,6 +1,7 @@
 """What a caller may choose for a detection, checked."""
 
 import functools
+import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -10,15 +11,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..data.levels import Reading
-from ..errors import DiffdetError, check_whole
+from ..data.results import Detections
+from ..errors import DiffdetError, check_between, check_whole
 from ..geometry.diffusion import TIMESTEPS, ddim_coefficients
 from ..geometry.resize import Resize
-from ..geometry.tiles import Tiling, check_tiles
+from ..geometry.scaling import ScaledResize
+from ..geometry.tiles import Tiling, check_tiles, default_tile
 from ..plugins.kernels import MAX_CANDIDATES
 from . import ENSEMBLES
-from .bundle.manifest import MAX_BOXES, MAX_STEPS, Manifest
+from .bundle.manifest import MAX_BOXES, MAX_SIDE, MAX_STEPS, Manifest
 
 _READING = tuple(choice.name for choice in fields(Reading))
+_SCALES = (0.125, 16)
 
 
 class Options(TypedDict, total=False):
@@ -32,10 +36,16 @@ class Options(TypedDict, total=False):
     """Of the noise, which is the same for every image; by default 0."""
     score: float | None
     """The lowest score returned, by default the bundle's; 0 gives all that survives NMS."""
+    classes: str | int | Sequence[str | int] | None
+    """The classes returned, by name or by label; by default all."""
+    nms: float | None
+    """The IoU above which a detection suppresses a weaker one of its class; by default the bundle's."""
     ensemble: str | None
     """With "all" every step is pooled before NMS; "last" takes the last step alone; by default the bundle's."""
     noise: ArrayLike | None
     """A standard-normal first draw to use instead of the seed's, shaped (boxes, ...)."""
+    scale: float | None
+    """Detect as if the image had been resampled by this factor, such as 4 for pixels 4 times too coarse."""
     tile: int | None
     """The side of a scene's tiles, or 0 for none; by default the model's own, for an image well beyond it."""
     overlap: int | None
@@ -52,6 +62,35 @@ class Options(TypedDict, total=False):
 def _seeded_noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     """The same array for the same request, by which a GPU knows that it has this noise already."""
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def _with_nms(manifest: Manifest, threshold: float) -> Manifest:
+    check_between("nms", threshold, 0, 1)
+    manifest = replace(manifest, nms=float(threshold))
+    if manifest.cross_class_nms is None:
+        return manifest
+    # That pass compares all boxes, so a lower threshold there would overrule this one.
+    return replace(manifest, cross_class_nms=max(manifest.cross_class_nms, manifest.nms))
+
+
+def _labels_of(wanted: Any, classes: tuple[str, ...]) -> tuple[int, ...]:
+    """A name may be spelt as in any dataset. Digits that are no class's name are a label."""
+    from ..data.labels import class_key  # that package loads every reader of labels
+
+    labels: set[int] = set()
+    for one in [wanted] if isinstance(wanted, str | numbers.Number) else wanted:
+        named = [
+            label for label, name in enumerate(classes) if isinstance(one, str) and class_key(name) == class_key(one)
+        ]
+        if named:
+            labels.update(named)
+        elif str(one).isdecimal() and int(str(one)) < len(classes):
+            labels.add(int(str(one)))
+        else:
+            raise DiffdetError(f"this model has no class {one!r}; choose from {', '.join(classes)}")
+    if not labels:
+        raise DiffdetError("classes is empty; name one at least, or leave it out for all")
+    return tuple(sorted(labels))
 
 
 def boxes_for(manifest: Manifest, canvas: tuple[int, int]) -> int:
@@ -78,6 +117,8 @@ class Settings:
     overlap: int | None = None
     reading: Reading = field(default_factory=Reading)
     follows_image: bool = False  # nobody chose `boxes`, so a large image gets more, and a crowded one is split
+    labels: tuple[int, ...] | None = None  # of the classes returned
+    scale: float = 1.0  # `manifest.resize` applies it; `tile` and `overlap` count resampled pixels
 
     @classmethod
     def of(cls, manifest: Manifest, options: Options) -> "Settings":
@@ -91,6 +132,16 @@ class Settings:
             given["first_draw"] = np.array(given.pop("noise"), np.float32, ndmin=1)
             given.setdefault("boxes", len(given["first_draw"]))
         check_tiles(given.get("tile"), given.get("overlap"), manifest.resize)
+        if "classes" in given:
+            given["labels"] = _labels_of(given.pop("classes"), manifest.classes)
+        if "nms" in given:
+            manifest = _with_nms(manifest, given.pop("nms"))
+        scale = given.get("scale", 1)
+        check_between("scale", scale, *_SCALES)
+        if scale != 1:
+            if (given.get("tile") or manifest.resize.tile_side) / scale > MAX_SIDE:
+                raise DiffdetError(f"at scale {scale}, a tile would cover over {MAX_SIDE} pixels a side; lower tile")
+            manifest = replace(manifest, resize=ScaledResize.of(manifest.resize, float(scale)))
         follows_image = "boxes" not in given and not manifest.fixed_boxes
         defaults = {name: getattr(manifest, name) for name in ("steps", "boxes", "ensemble", "score")}
         return cls(manifest, reading=Reading(**chosen), follows_image=follows_image, **{**defaults, **given})
@@ -101,8 +152,7 @@ class Settings:
         check_whole("seed", self.seed, 0, 2**64 - 1)
         if self.steps > 1 and not self.manifest.timesteps:
             raise DiffdetError(f"this model is a {self.manifest.family}, which makes one pass and has no steps; use 1")
-        if not isinstance(self.score, numbers.Real) or not 0 <= self.score <= 1:
-            raise DiffdetError(f"score must be from 0 to 1, not {self.score!r}")
+        check_between("score", self.score, 0, 1)
         if self.ensemble not in ENSEMBLES:
             raise DiffdetError(f"ensemble must be 'all' or 'last', not {self.ensemble!r}")
         if self.pooled_steps * self.boxes > MAX_CANDIDATES:
@@ -115,7 +165,21 @@ class Settings:
         return f"steps {self.steps}, boxes {self.boxes}, seed {self.seed}, ensemble {self.ensemble}"
 
     def tiling(self, shape: tuple[int, ...]) -> Tiling:
-        return Tiling.for_model(shape, self.manifest.resize, self.manifest.upright, self.tile, self.overlap)
+        """In the image's own pixels. Each tile is resampled when it enters the model, so the scene never is."""
+        rule = self.manifest.resize
+        if self.scale == 1:
+            return Tiling.for_model(shape, rule, self.manifest.upright, self.tile, self.overlap)
+        tile = self.tile
+        if tile is None:
+            resampled = math.ceil(shape[0] * self.scale), math.ceil(shape[1] * self.scale)
+            # Even an upright model tiles: shrinking the image to fit would undo the scale.
+            tile = default_tile(resampled, replace(rule, scale=1.0), upright=False)  # type: ignore[call-arg]
+        overlap = None if self.overlap is None else max(1, int(self.overlap / self.scale))
+        return Tiling.of(shape, int(tile / self.scale), overlap)
+
+    def chosen_classes(self, found: Detections) -> Detections:
+        """Call it last, after all suppression, so that a class's detections do not depend on which others are kept."""
+        return found if self.labels is None else found[np.isin(found.labels, self.labels)]
 
     def for_tile(self, shape: tuple[int, ...]) -> "Settings":
         """These settings with the boxes that a tile of this shape gets."""

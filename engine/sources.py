@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ..data.addresses import is_address, public_name
 from ..data.images import as_rgb, open_image, read_whole
 from ..data.levels import Reading
 from ..data.scenes import Pixels, Scene
@@ -23,6 +24,8 @@ _READ_AHEAD_PIXELS = 20_000_000  # a larger image is decoded only when its turn 
 def load(source: Source, reading: Reading) -> Pixels | GpuImage:
     if isinstance(source, np.ndarray):
         return as_rgb(source, reading)
+    if isinstance(source, str) and is_address(source):
+        raise DiffdetError(f"{public_name(source)} is an address, not an image; open a stream with Video")
     if isinstance(source, str | os.PathLike):
         scene = open_image(Path(source), reading)
         return read_whole(scene) if scene.shape[0] * scene.shape[1] <= _READ_AHEAD_PIXELS else scene

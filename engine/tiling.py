@@ -18,7 +18,7 @@ from ..geometry.tiles import Tiling, Window
 from . import crowds
 from .cuda.images import GpuImage
 from .postprocess import one_class_each, to_detections
-from .sampling import Job, Pending
+from .sampling import Job, Pending, Sampler
 from .settings import Settings
 
 Image: TypeAlias = Pixels | GpuImage
@@ -80,6 +80,18 @@ def representative_tile(image: Image, settings: Settings) -> Tile:
         if not tile.is_blank:
             break
     return tile
+
+
+def steps_in_one_pass(sampler: Sampler, image: Image, settings: Settings) -> Iterator[Detections]:
+    """The detections after each step, as it is asked for. They end early if the image must be tiled or split."""
+    tiling = settings.tiling(image.shape)
+    if len(tiling) > 1:
+        return
+    (tile,) = cut(image, tiling)
+    for (rows,) in sampler.steps(Job([tile.pixels], settings.for_tile(image.shape))):
+        if crowds.must_split(rows, image.shape, settings):
+            return
+        yield settings.chosen_classes(to_detections(rows, image.shape, settings))
 
 
 def read_tiles(
@@ -230,7 +242,7 @@ def join_tiles(
 def _merge(parts: Sequence[Detections], tiling: Tiling, settings: Settings) -> Detections:
     """An image's detections, from those of each of its tiles."""
     if len(parts) == 1:
-        return parts[0]
+        return settings.chosen_classes(parts[0])
     boxes = np.concatenate([part.boxes for part in parts])
     scores = np.concatenate([part.scores for part in parts])
     labels = np.concatenate([part.labels for part in parts])
@@ -238,4 +250,4 @@ def _merge(parts: Sequence[Detections], tiling: Tiling, settings: Settings) -> D
     # Two tiles' boxes for one object overlap less than duplicates within a tile, so merge at an IoU of 0.5 at most.
     best, whole = tiling.merge(boxes, scores, labels, tiles, min(settings.manifest.nms, 0.5))
     merged = Detections(whole.astype(np.float32), scores[best], labels[best], settings.manifest.classes)
-    return one_class_each(merged, settings)
+    return settings.chosen_classes(one_class_each(merged, settings))

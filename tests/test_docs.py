@@ -41,7 +41,7 @@ COMMANDS = sorted({
     for line in re.findall(r"(?:^|-m )(diffdet .*)", block, re.M)
 })  # fmt: skip
 # These need a device, a cluster or minutes. Here they are only parsed; each has a test of its own elsewhere.
-ELSEWHERE = re.compile(r"camera:|--scheduler|--workers|--job|diffdet (export|doctor|demo)\b")
+ELSEWHERE = re.compile(r"camera:|://|--scheduler|--workers|--job|diffdet (export|doctor|demo)\b")
 SHORTENED = {
     "train": "--iterations 1 --batch 1 --crop 64 --init builtin",
     "bench": "--seconds 0 --size 64 --boxes 20",

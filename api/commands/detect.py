@@ -1,14 +1,11 @@
-"""Detect objects in images, scenes, video files and cameras."""
+"""Detect objects in images, scenes, video files, cameras and network streams."""
 
 import functools
-import itertools
 import logging
-import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,59 +13,66 @@ from ..errors import DiffdetError, require
 from . import options
 
 if TYPE_CHECKING:
-    from ..data.outputs import ResultFolder
     from ..data.recording import AddFrame
-    from ..data.results import Detections
+    from ..data.results import Detections, FrameResult
     from ..data.scenes import Pixels
-    from ..data.video import Frame, Video
+    from ..data.tracking import Tracker
+    from ..data.video import Video
     from ..engine.cluster import Cluster
     from ..engine.detector import Detector
 
 log = logging.getLogger(__name__)
 _USUAL = ["json", "picture"]
-_FORMATS = [*_USUAL, "dota", "yolo", "coco", "geojson"]
+_OF_VIDEO = [*_USUAL, "csv"]
+_FORMATS = [*_OF_VIDEO, "dota", "yolo", "coco", "geojson"]
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="an image, a video, a folder, a glob, or camera:N")
+    add(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="an image, a video, a folder, a glob, camera:N, or an rtsp, http or udp address",
+    )
     add("--out", type=Path, metavar="DIR", help="write files here, and resume if stopped; otherwise print")
     add(
         "--format",
         nargs="+",
         type=options.several(options.one_of(_FORMATS)),
-        help=f"what --out gets, of {', '.join(_FORMATS)} (default: json picture)",
+        help=f"what --out gets, of {', '.join(_FORMATS)} (default: json picture); csv can also be printed",
     )
     add("--coco-ids", type=Path, metavar="FILE", help="an annotation file, whose ids the format coco then uses")
     options.add_model(parser)
     options.add_sampling(parser)
-    add("--score", type=float, help="the lowest score kept (default: 0.3)")
-    add("--frames", type=options.positive, metavar="N", help="stop each video or camera after this many")
+    add("--score", type=float, help="the lowest score kept (default: the bundle's)")
+    add(
+        "--classes",
+        type=options.several(str),
+        action="extend",
+        metavar="NAME,...",
+        help="keep only these (default: all)",
+    )
+    options.add_tuning(parser)
+    video = parser.add_argument_group("video").add_argument
+    video("--frames", type=options.positive, metavar="N", help="stop each video or camera after this many")
+    video("--stride", type=options.positive, metavar="N", help="take every N-th frame")
+    video("--deadline-ms", type=options.number(float, 0), metavar="MS", help="take only the steps that fit into this")
+    video("--track", action="store_true", help="give each object a stable id, and count the distinct ones")
+    video(
+        "--reconnects", type=options.number(int, 0), metavar="N", help="attempts in a row at a lost stream (default: 5)"
+    )
     cluster = parser.add_mutually_exclusive_group().add_argument
     cluster("--workers", type=options.number(int, 1, 256), help="spread images and tiles over local Dask processes")
     cluster("--scheduler", metavar="ADDRESS", help="spread them over a Dask cluster that sees the same files")
     options.add_scenes(parser)
 
 
-def _print(name: object, found: "Detections") -> None:
-    from ..data.progress import aside
-
-    with aside():
-        for label, score, box in zip(found.names, found.scores, found.boxes, strict=True):
-            numbers = f"{score:.3f}", *(f"{x:.1f}" for x in box[:4]), f"{box[4]:.4f}"
-            print(options.printable(name), options.printable(label), *numbers, sep="\t")
-        sys.stdout.flush()
-
-
-def _printing(video: "Video") -> "AbstractContextManager[AddFrame]":
-    return nullcontext(lambda frame, found: _print(f"{video.name}#{frame.number}", found))
-
-
 class _Run:
     """Counts what is done. A source that fails is reported, and the rest go on."""
 
-    def __init__(self, chosen: dict[str, Any], frames: int | None) -> None:
-        self._options, self._limit = chosen, frames
+    def __init__(self, chosen: dict[str, Any], args: Namespace) -> None:
+        self._options, self._args = chosen, args
         self.pictures = self.objects = self.failures = 0
 
     def _fail(self, error: DiffdetError) -> None:
@@ -82,7 +86,9 @@ class _Run:
         self.pictures += 1
         self.objects += len(found)
 
-    def images(self, detector: "Detector | Cluster", paths: list[Path], folder: "ResultFolder | None") -> None:
+    def images(
+        self, detector: "Detector | Cluster", paths: list[Path], write: "Callable[[Path, Pixels, Detections], None]"
+    ) -> None:
         from ..data.progress import progress
 
         with progress(None, "detecting", len(paths)) as bar:
@@ -91,10 +97,7 @@ class _Run:
                 try:
                     if isinstance(found, DiffdetError):
                         raise found
-                    if folder:
-                        folder.write(path, cast("Pixels", image), found)  # a file is never a GPU image
-                    else:
-                        _print(path, found)
+                    write(path, cast("Pixels", image), found)  # a file is never a GPU image
                     self._count(found)
                 except DiffdetError as error:
                     self._fail(error)
@@ -104,47 +107,80 @@ class _Run:
     ) -> bool:
         """Whether all of it was done. The frames before an error in the video are kept."""
         from ..data.progress import progress
+        from ..data.tracking import Tracker
         from ..data.video import Video
 
-        failures = self.failures
-        reading = {key: value for key, value in self._options.items() if key in options.READING}
+        args, failures = self._args, self.failures
+        reading = options.given(args, *options.READING, "stride", "reconnects")
+        chosen = {key: value for key, value in self._options.items() if key not in options.READING}
+        tracker = Tracker() if args.track else None
         try:
             with Video(name, **reading) as video, ExitStack() as stack:
-                add, total = None, self._limit or video.frames
-                for frame, found in progress(self._detect_in(detector, video), options.printable(name), total, "frame"):
+                summary = _VideoSummary(video, args.deadline_ms, tracker)
+                stack.callback(summary.report)  # also after Ctrl-C
+                results = detector.watch(
+                    video, deadline_ms=args.deadline_ms, tracker=tracker, frames=args.frames, **chosen
+                )
+                add, total = None, args.frames or video.frames
+                for result in progress(self._until_error(results), options.printable(video.name), total, "frame"):
                     add = add or stack.enter_context(recording(video))  # no frame, no files
-                    add(frame, found)
-                    self._count(found)
+                    add(result)
+                    summary.add(result)
+                    self._count(result.detections)
         except DiffdetError as error:
             self._fail(error)
         return self.failures == failures
 
-    def _frames(self, video: "Video") -> "Iterator[Frame]":
-        """An error only ends the frames, so that those still on their way through the detector are finished."""
+    def _until_error(self, results: "Iterator[FrameResult]") -> "Iterator[FrameResult]":
+        """An error only ends the results, so that the files of the frames before it are finished."""
         try:
-            yield from itertools.islice(video.timed(), self._limit)
+            yield from results
         except DiffdetError as error:
             self._fail(error)
 
-    def _detect_in(self, detector: "Detector", video: "Video") -> "Iterator[tuple[Frame, Detections]]":
-        chosen = {key: value for key, value in self._options.items() if key not in options.READING}
-        if video.live:  # a stream would hold each result back until the next frame is on its way
-            for frame in self._frames(video):
-                yield frame, detector(frame.pixels, **chosen)
+
+class _VideoSummary:
+    """What one video dropped, how it met its deadline, and how many distinct objects it showed."""
+
+    def __init__(self, video: "Video", deadline_ms: float | None, tracker: "Tracker | None") -> None:
+        self._video, self._deadline_ms, self._tracker = video, deadline_ms, tracker
+        self._frames = self._steps = self._late = self._late_at_once = 0
+
+    def add(self, result: "FrameResult") -> None:
+        self._frames += 1
+        self._steps += result.steps
+        self._late += result.late
+        self._late_at_once += result.late and result.steps == 1
+
+    def report(self) -> None:
+        if not self._frames:
             return
-        waiting: deque[Frame] = deque()
+        parts = []
+        if self._video.live:
+            parts.append(f"{self._video.dropped} dropped")
+        if self._deadline_ms is not None:
+            parts.append(
+                f"{self._steps / self._frames:.1f} steps a frame; {self._late} took over {self._deadline_ms:g} ms, "
+                f"{self._late_at_once} of them with only one step"
+            )
+        if self._tracker:
+            counts = ", ".join(f"{name} {count}" for name, count in self._tracker.counts.items())
+            parts.append(f"distinct objects: {counts or 'none'}")
+        if parts:
+            log.info("%s", options.printable(f"{self._video.name}: {self._frames} frames; {'; '.join(parts)}"))
 
-        def pixels() -> Iterator[Any]:
-            for frame in self._frames(video):
-                waiting.append(frame)
-                yield frame.pixels
 
-        for _, found in detector.stream(pixels(), **chosen):
-            frame = waiting.popleft()
-            if isinstance(found, DiffdetError):
-                self._fail(DiffdetError(f"{video.name}, frame {frame.number}: {found}"))
-                return
-            yield frame, found
+def _check(args: Namespace, kinds: list[str], videos: list[str]) -> None:
+    if args.format and not args.out and kinds != ["csv"]:
+        raise DiffdetError("--format chooses the files that --out gets; add --out DIR")
+    if videos and (set(kinds) - set(_OF_VIDEO) or args.workers or args.scheduler):
+        raise DiffdetError(
+            f"{videos[0]} is video, which takes only json, csv and picture, and no Dask; run it by itself"
+        )
+    if not videos and (args.track or args.stride or args.deadline_ms is not None):
+        raise DiffdetError("--track, --stride and --deadline-ms are for video, and these sources are images")
+    if args.track:
+        require("--track", "track")
 
 
 def _open(args: Namespace) -> "Detector | Cluster":
@@ -160,42 +196,44 @@ def run(args: Namespace) -> int:
     from ..data.labels.coco import Coco
     from ..data.outputs import ResultFolder, take_turn
     from ..data.recording import camera_recording
-    from ..data.sources import CAMERA, IMAGES, VIDEOS, expand, is_video
+    from ..data.sources import IMAGES, VIDEOS, camera_name, expand, is_camera, is_video
     from ..engine.bundle import Bundle, Variant
     from ..engine.detector import Detector
     from ..engine.settings import Settings
+    from .printing import Printer
 
-    if args.format and not args.out:
-        raise DiffdetError("--format chooses the files that --out gets; add --out DIR")
     kinds = sorted({kind for group in args.format or [_USUAL] for kind in group})
-    cameras = [name for name in args.sources if name.startswith(CAMERA)]
+    cameras = [name for name in args.sources if is_camera(name)]
     paths = expand([name for name in args.sources if name not in cameras], (*IMAGES, *VIDEOS))
-    moving = cameras or list(filter(is_video, paths))
-    if moving and (set(kinds) - set(_USUAL) or args.workers or args.scheduler):
-        raise DiffdetError(f"{moving[0]} is video, which takes only json and picture, and no Dask; run it by itself")
-    bundle, chosen = Bundle.open(args.model), options.given(args, "score", *options.SAMPLING, *options.SCENES)
+    _check(args, kinds, [*map(camera_name, cameras), *(str(path) for path in paths if is_video(path))])
+    bundle = Bundle.open(args.model)
+    chosen = options.given(args, "score", "classes", *options.SAMPLING, *options.TUNING, *options.SCENES)
     settings, coco = Settings.of(bundle.manifest, chosen), args.coco_ids and Coco(args.coco_ids)  # type: ignore[arg-type]
 
     with _open(args) as detector:
-        job, start = _Run(chosen, args.frames), time.monotonic()
+        job, start = _Run(chosen, args), time.monotonic()
+        printer = Printer(kinds == ["csv"] and not args.out, args.track or args.deadline_ms is not None)
         with ExitStack() as stack:
             folder, waiting = None, paths
             if args.out and paths:
                 model = Variant(bundle, detector.precision).key, detector.backend, detector.precision
-                journal, key = stack.enter_context(take_turn(args.out)), repr((model, settings, args.frames))
+                key = repr((model, settings, args.frames, args.stride, args.deadline_ms, args.track))
+                journal = stack.enter_context(take_turn(args.out))
                 folder = ResultFolder(args.out, journal, paths, kinds, detector.classes, key, coco)
                 waiting, start = folder.unfinished(), time.monotonic()
                 if len(waiting) < len(paths):
                     log.info("%d of %d files were finished by an earlier run", len(paths) - len(waiting), len(paths))
-            job.images(detector, [path for path in waiting if not is_video(path)], folder)
+            job.images(
+                detector, [path for path in waiting if not is_video(path)], folder.write if folder else printer.image
+            )
             for path in filter(is_video, waiting):
                 assert isinstance(detector, Detector)
-                if job.video(detector, str(path), folder.frames if folder else _printing) and folder:
+                if job.video(detector, str(path), folder.frames if folder else printer.frames) and folder:
                     folder.finish_video(path)
             if folder:
                 folder.finish()
         # A camera needs no turn in the folder, so several may record into it at once.
-        recording = functools.partial(camera_recording, folder=args.out, kinds=kinds) if args.out else _printing
+        recording = functools.partial(camera_recording, folder=args.out, kinds=kinds) if args.out else printer.frames
         with suppress(KeyboardInterrupt):  # that is how a camera's run ends
             for camera in cameras:
                 assert isinstance(detector, Detector)

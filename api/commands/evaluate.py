@@ -13,6 +13,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options.add_model(parser)
     options.add_sampling(parser)
+    options.add_tuning(parser)
     options.add_scenes(parser)
 
 
@@ -25,7 +26,7 @@ def run(args: Namespace) -> None:
     owner = Owner("eval")
     if args.json:
         owner.check(args.json)
-    chosen = options.given(args, *options.SAMPLING, *options.SCENES)
+    chosen = options.given(args, *options.SAMPLING, *options.TUNING, *options.SCENES)
     with options.open_detector(args) as detector:
         settings, unknown = detector.settings(**chosen), accuracy.unknown_classes(samples, detector.classes)
         samples = accuracy.upright(samples) if settings.manifest.upright else samples
@@ -47,5 +48,6 @@ def run(args: Namespace) -> None:
         print("not scored, as the model lacks them: " + ", ".join(f"{name} ({n})" for name, n in unknown.items()))
     if args.json:
         used = {name: getattr(settings, name) for name in options.SAMPLING}
+        used.update(nms=settings.manifest.nms, scale=settings.scale)
         context = {"dataset": str(args.dataset), "backend": detector.backend, "precision": detector.precision}
         owner.write_json(args.json, {**context, "images": len(samples), **used, **figures})

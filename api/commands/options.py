@@ -19,6 +19,7 @@ DATASET = "a folder, or a YOLO YAML, COCO JSON or CVAT XML file"
 SAMPLING = ("steps", "boxes", "seed", "ensemble")
 READING = ("bands", "levels", "encoding")
 SCENES = ("tile", "overlap", *READING)
+TUNING = ("nms", "scale")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -94,6 +95,23 @@ def add_scenes(parser: ArgumentParser) -> None:
         "--levels", type=several(float), metavar="LOW,HIGH", help="the values that become 0 and 255 (default: measured)"
     )
     add("--encoding", type=str.lower, choices=ENCODINGS, help="what deep samples stand for (default: recognised)")
+
+
+def add_tuning(parser: ArgumentParser) -> None:
+    """The options that fit a trained model to other imagery."""
+    add = parser.add_argument
+    add(
+        "--nms",
+        type=float,
+        metavar="IOU",
+        help="the overlap above which a box suppresses another (default: the bundle's)",
+    )
+    add(
+        "--scale",
+        type=float,
+        metavar="FACTOR",
+        help="resample by this: 4 for pixels 4 times coarser than the model knows",
+    )
 
 
 def add_dataset(parser: ArgumentParser) -> None:

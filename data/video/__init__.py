@@ -1,4 +1,4 @@
-"""Frames from video files and cameras, and annotated video."""
+"""Frames from video files, cameras and network streams, and annotated video."""
 
 from .reading import Frame, Video
 from .writing import video_writer

@@ -1,5 +1,6 @@
 """Cameras and GStreamer pipelines, through OpenCV."""
 
+import functools
 import time
 from collections.abc import Iterator
 
@@ -7,32 +8,42 @@ import cv2
 import numpy as np
 
 from ...errors import DiffdetError
-from ..sources import CAMERA
-from .feed import check_size, plausible_rate
+from ..sources import CAMERA, camera_name
+from .feed import Capture, check_size, plausible_rate
+
+
+def _samples(frame: np.ndarray) -> np.ndarray:
+    return frame if frame.ndim == 2 else cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
 
 
 class CameraFeed:
     frames: int | None = None
+    live = True
 
     def __init__(self, name: str) -> None:
-        self._name, camera = name, name.removeprefix(CAMERA)
+        self._name, camera = camera_name(name), name.removeprefix(CAMERA)
+        self._stopping = False
         if camera.isdecimal():
             self._capture = cv2.VideoCapture(int(camera))
         else:
             self._capture = cv2.VideoCapture(camera, cv2.CAP_GSTREAMER)
         if not self._capture.isOpened():
             raise DiffdetError(
-                f"cannot open {name}; check that it is connected and free; a pipeline needs an OpenCV with GStreamer"
+                f"cannot open {self._name}; check that it is connected and free; "
+                "a pipeline needs an OpenCV with GStreamer"
             )
         self.rate = plausible_rate(self._capture.get(cv2.CAP_PROP_FPS))
 
-    def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
-        while True:
+    def __iter__(self) -> Iterator[Capture]:
+        while not self._stopping:
             read, frame = self._capture.read()
             if not read:
                 return
             check_size(self._name, *frame.shape[1::-1])
-            yield time.monotonic(), frame if frame.ndim == 2 else cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+            yield Capture(time.monotonic(), functools.partial(_samples, frame))
+
+    def interrupt(self) -> None:
+        self._stopping = True
 
     def close(self) -> None:
         self._capture.release()

@@ -1,7 +1,7 @@
 """What a source of frames must give. A new kind of source is a new feed."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,14 +11,25 @@ MAX_PIXELS = 8192 * 8192
 _USUAL_RATE, _MAX_RATE = 30.0, 1000
 
 
+class Capture(NamedTuple):
+    seconds: float
+    """From any origin; in a live feed, the `time.monotonic()` of its arrival."""
+    samples: Callable[[], np.ndarray]
+    """Gives them upright, grey or RGB, of any depth. A frame that is passed over is never converted."""
+
+
 class Feed(Protocol):
     rate: float
     """Frames a second, on average."""
     frames: int | None
     """About how many there are."""
+    live: bool
+    """Whether frames come at their own pace, read or not."""
 
-    def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Each frame's time in seconds, from any origin, and its upright samples: grey or RGB, of any depth."""
+    def __iter__(self) -> Iterator[Capture]: ...
+
+    def interrupt(self) -> None:
+        """From another thread: end the frames soon."""
 
     def close(self) -> None: ...
 

@@ -1,5 +1,6 @@
 """Video files, through PyAV."""
 
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -7,65 +8,39 @@ from pathlib import Path
 from typing import Any
 
 import av
-import numpy as np
 
 from ...errors import DiffdetError
 from .containers import is_incomplete
-from .feed import MAX_PIXELS, check_size, plausible_rate
+from .decoding import open_container, rate_of, samples_of, video_stream
+from .feed import Capture, check_size
 
-# FFmpeg goes by content, and a playlist or a script of any name would lead it to other files and addresses.
-_SELF_CONTAINED = (
-    "asf,avi,dhav,dv,flv,ivf,matroska,mov,mpeg,mpegts,mxf,nut,ogg,rm,wtv,"  # containers
-    "av1,h263,h264,hevc,m4v,mjpeg,mpegvideo,obu,vc1,vvc,"  # bare streams
-    "apng,cine,gif,jpeg_pipe,mpjpeg,ser,yuv4mpegpipe"  # runs of pictures
-)
-_OPTIONS = {"format_whitelist": _SELF_CONTAINED, "protocol_whitelist": "file", "max_pixels": str(2 * MAX_PIXELS)}
 _LATE = 1.6  # frame periods; pulldown makes some frames 1.5 long
-_DISPLAY_BITS = 12  # colour video of up to this depth is graded for a screen, and fills its range
 
 
-def _open(path: Path) -> Any:
-    address = f"file:{path.absolute()}"
+def open_file(name: str) -> "RecordedFeed":
+    if not os.path.isfile(name):  # noqa: PTH113  pathlib raises for a name that is too long
+        raise DiffdetError(f"{name} does not exist; check the path")
     try:
-        return av.open(address, options=dict(_OPTIONS))
-    except UnicodeDecodeError:  # older versions of PyAV insist on titles in UTF-8
-        return av.open(address, options=dict(_OPTIONS), metadata_errors="replace")  # type: ignore[call-overload]
+        container = open_container(f"file:{Path(name).absolute()}", {"protocol_whitelist": "file"})
+    except av.FFmpegError as error:
+        cause = error.strerror if isinstance(error, PermissionError) else "it is empty, cut short or a playlist"
+        raise DiffdetError(f"cannot open {name} as a video ({cause}); replace it") from error
+    return RecordedFeed(name, container, Path(name))
 
 
-def _samples(frame: Any) -> np.ndarray:
-    bits = max(component.bits for component in frame.format.components)
-    if bits > 8 and frame.format.name.startswith("gray"):
-        samples = frame.to_ndarray()
-    else:
-        samples = frame.to_ndarray(format="rgb48le" if bits > _DISPLAY_BITS else "rgb24")
-    return np.rot90(samples, round(frame.rotation / 90))
+class RecordedFeed:
+    """Gives every frame that can be decoded, and only then raises if some were lost. A local file has a `path`."""
 
+    live = False
 
-class FileFeed:
-    """Gives every frame that can be decoded, and only then raises if some were lost."""
-
-    def __init__(self, name: str) -> None:
-        self._name, path = name, Path(name)
-        if not os.path.isfile(name):  # noqa: PTH113  pathlib raises for a name that is too long
-            raise DiffdetError(f"{name} does not exist; check the path")
-        try:
-            self._container = _open(path)
-        except av.FFmpegError as error:
-            cause = error.strerror if isinstance(error, PermissionError) else "it is empty, cut short or a playlist"
-            raise DiffdetError(f"cannot open {name} as a video ({cause}); replace it") from error
-        try:
-            self._stream = self._container.streams.best("video")
-            if self._stream is None or self._stream.codec_context is None:
-                raise DiffdetError(f"cannot open {name}, which holds no video that FFmpeg decodes; replace it")
-            check_size(name, self._stream.codec_context.width, self._stream.codec_context.height)
-        except DiffdetError:
-            self.close()
-            raise
+    def __init__(self, name: str, container: Any, path: Path | None = None) -> None:
+        self._name, self._container, self._path = name, container, path
+        self._stream = video_stream(container, name)
         self._stream.codec_context.thread_type = "AUTO"
         self._damaged = False
         # A transport stream's count of packets also breaks where two recordings are joined, but no time is missing.
         self._broken_count = self._time_missing = False
-        self.rate = plausible_rate(float(self._stream.average_rate or self._stream.guessed_rate or 0))
+        self.rate = rate_of(self._stream)
         self.frames = round((self._container.duration or 0) / av.time_base * self.rate) or None
 
     def _packets(self) -> Iterator[Any]:
@@ -88,7 +63,7 @@ class FileFeed:
             except av.FFmpegError:
                 self._damaged |= begun
 
-    def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
+    def __iter__(self) -> Iterator[Capture]:
         count, seconds = 0, -1 / self.rate
         for frame in self._decoded():
             if frame.is_corrupt:  # the decoder patched it with parts of other frames
@@ -101,10 +76,13 @@ class FileFeed:
                 self._time_missing = True
             seconds = stated if stated is not None and (stated > seconds or not count) else seconds + 1 / self.rate
             count += 1
-            yield seconds, _samples(frame)
+            yield Capture(seconds, functools.partial(samples_of, frame))
         lost = self._damaged or (self._broken_count and self._time_missing)
-        if lost or is_incomplete(Path(self._name), self._container.format.name):
+        if lost or (self._path and is_incomplete(self._path, self._container.format.name)):
             raise DiffdetError(f"{self._name} is cut short or damaged, and gave {count} frames; copy it again")
+
+    def interrupt(self) -> None:
+        """No other thread reads a recording."""
 
     def close(self) -> None:
         self._container.close()

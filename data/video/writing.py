@@ -27,7 +27,8 @@ class _Encoder:
             layout = {"movflags": "empty_moov+default_base_moof", "frag_duration": "1000000", "flush_packets": "1"}
             coding["tune"] = "zerolatency"
         self._container = av.open(f"file:{self._path.absolute()}", "w", "mp4", container_options=layout)
-        self._stream = self._container.add_stream("libx264", Fraction(self._rate).limit_denominator(1001), coding)
+        stated_rate = max(Fraction(self._rate).limit_denominator(1001), Fraction(1, 1001))
+        self._stream = self._container.add_stream("libx264", stated_rate, coding)
         codec = self._stream.codec_context
         codec.height, codec.width, codec.pix_fmt = height, width, "yuv420p"
         codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE

@@ -4,12 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 import time
 
 import cv2
 import numpy as np
 import pytest
 from diffdet import Detector, Video
+from diffdet.data import recording
 from diffdet.data.formats import coco_category_ids
 from diffdet.data.labels import read_dataset
 from diffdet.data.simulation import radar_scene
@@ -126,23 +128,26 @@ def test_a_damaged_video_is_named(cli, clip, tmp_path, keep):
 
 
 def test_a_camera_keeps_what_it_saw_when_it_is_stopped(cli, clip, tmp_path, monkeypatch):
-    opener = cv2.VideoCapture
+    opener, annotate, drawn = cv2.VideoCapture, recording.annotate, threading.Semaphore(0)
 
     class CameraDouble:
-        """Plays the clip, and then its user presses Ctrl-C."""
+        """Plays the clip, each frame once the last is drawn, and then its user presses Ctrl-C."""
 
         def __init__(self, index):
             self._capture = opener(str(clip))
+            drawn.release()
 
         def __getattr__(self, name):
             return getattr(self._capture, name)
 
         def read(self):
+            drawn.acquire(timeout=60)
             if not (result := self._capture.read())[0]:
                 raise KeyboardInterrupt
             return result
 
     monkeypatch.setattr(cv2, "VideoCapture", CameraDouble)
+    monkeypatch.setattr(recording, "annotate", lambda *given: drawn.release() or annotate(*given))
     for extra in ([], ["--frames", 2]):
         assert cli("detect", "camera:0", "--out", tmp_path, *QUICK, *extra)[0] == 0
     assert [len(path.read_text().splitlines()) for path in sorted(tmp_path.glob("camera-*.jsonl"))] == [4, 2]

@@ -181,7 +181,7 @@ def test_a_video_that_is_cut_short_is_never_called_finished(detect, clip, tmp_pa
 
 
 CAMERA_DOUBLE = """
-import sys, cv2
+import sys, time, cv2
 from diffdet.cli import main
 from diffdet.data.simulation import radar_scene
 
@@ -189,7 +189,7 @@ class CameraDouble:
     def __init__(self, index): self.frame = radar_scene(128, 128)[0]
     def isOpened(self): return True
     def get(self, name): return 10
-    def read(self): return True, self.frame
+    def read(self): time.sleep(0.1); return True, self.frame
     def release(self): pass
 
 cv2.VideoCapture = CameraDouble
