@@ -11,9 +11,9 @@ from onnx_ir.passes.common import DeduplicateInitializersPass, LiftConstantsToIn
 from ...engine.backends.interface import Features, Step
 from ...engine.bundle import Variant
 from ...engine.graphs.editing import FLOAT, name_of, tidy
-from ...engine.graphs.lowering import at_precision
-from ...engine.graphs.plan import PLUGIN, STANDARD
-from ...engine.graphs.pooling import use_cpu_form, use_plugin, use_standard_operators
+from ...engine.graphs.lowering import at_precision, lower_head
+from ...engine.graphs.plan import STANDARD
+from ...engine.graphs.pooling import use_cpu_form
 from ...engine.sampling import denoise
 from ...engine.settings import Settings
 from ...errors import DiffdetError, check_whole
@@ -23,7 +23,6 @@ from .tracer import Traced, Tracer
 
 INPUT, OUTPUT = "images", "output0"
 CPU = "cpu"
-_POOLINGS = {STANDARD: use_standard_operators, PLUGIN: use_plugin, CPU: use_cpu_form}
 MAX_SIDE, MAX_BATCH = 4096, 64
 _MAX_PAIRS = 1 << 28  # of candidates in a batch; NMS holds a few float matrices of that size
 
@@ -131,16 +130,22 @@ def _detect(images: Traced, backbone: _Part, head: _Part, package: Package) -> T
     return detections(boxes, xp.concatenate(scores, 1), settings, package.width, package.height, package.max_detections)
 
 
-def assemble(variant: Variant, package: Package, pooling: str = STANDARD) -> ir.Model:
-    """The one graph. `pooling` is STANDARD for any runtime, PLUGIN for TensorRT with our plugin, or CPU."""
-    if pooling == CPU:  # its INT8 graphs are FP32 between their quantised layers
+def _lowered(variant: Variant, pooling: str) -> dict[str, ir.Model]:
+    if pooling == CPU:
         if variant.precision == "fp16":
             raise DiffdetError("a CPU has no fp16; use fp32 or int8, or leave out --cpu")
-        parts = at_precision(variant.graphs(cpu=True), "fp32", {})
-    else:
-        parts = at_precision(variant.graphs(), variant.precision, variant.wide)
-    _POOLINGS[pooling](parts["head"])
+        parts = at_precision(variant.graphs(cpu=True), "fp32", {})  # a CPU's INT8 graphs are FP32 between their layers
+        use_cpu_form(parts["head"])
+        return parts
+    parts = at_precision(variant.graphs(), variant.precision, variant.wide)
+    (head,) = lower_head(parts["head"], pooling)
+    assert isinstance(head, ir.Model)
+    return {**parts, "head": head}
 
+
+def assemble(variant: Variant, package: Package, pooling: str = STANDARD) -> ir.Model:
+    """The one graph. `pooling` is STANDARD for any runtime, PLUGIN for TensorRT with our plugin, or CPU."""
+    parts = _lowered(variant, pooling)
     opsets = dict(parts["head"].opset_imports)
     opsets[""] = max(part.opset_imports[""] for part in parts.values())  # 18 or 19, which differ only in their types
     images = ir.val(INPUT, FLOAT, package.input_shape)

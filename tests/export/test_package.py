@@ -15,9 +15,11 @@ import onnx_ir as ir
 import pytest
 from diffdet import Detector
 from diffdet.benchmarks import accuracy
+from diffdet.benchmarks import package as benchmark
 from diffdet.data.drawing import write_picture
 from diffdet.data.images import read_image
 from diffdet.data.labels.dataset import read_dataset
+from diffdet.data.results import Detections
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.backends.onnxruntime import Session
 from diffdet.engine.backends.tensorrt.builder import compile_graph
@@ -25,6 +27,7 @@ from diffdet.engine.backends.tensorrt.store import Profile
 from diffdet.engine.bundle import Bundle
 from diffdet.engine.graphs.editing import FLOAT, parse, serialise
 from diffdet.engine.postprocess import suppress, to_detections
+from diffdet.engine.sampling import Job, denoise
 from diffdet.engine.settings import Settings
 from diffdet.errors import installed
 from diffdet.export.operators import unsupported
@@ -123,15 +126,34 @@ def test_a_bundle_of_format_1_and_a_test_image_of_ones_own(package, bundle_copy,
     assert_same(as_detections(rows, MANIFEST), Detector(bundle_copy, "onnxruntime")(SCENE, boxes=MANIFEST.boxes))
 
 
-def select(boxes, scores, settings, most):
-    """The graph's selection and NMS alone, on an image of 200 x 160."""
-    tensors = {"boxes": boxes.reshape(1, -1, 5), "scores": scores.reshape(1, -1, scores.shape[-1])}
-    inputs = [ir.val(name, FLOAT, array.shape) for name, array in tensors.items()]
+def test_the_manuals_loop_by_hand_is_the_detectors(detector):
+    page, names = (Path(__file__).parents[2] / "docs/bundle.md").read_text(), {}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    np.testing.assert_allclose(names["schedule"], detector.settings().coefficients, rtol=1e-6, atol=1e-9)
+    found = Detections(*(names[name][names["kept"]] for name in ("boxes", "scores", "labels")), MANIFEST.classes)
+    assert_same(found, detector(names["image"], boxes=MANIFEST.boxes))
+
+
+def selection_graph(settings, width, height, most):
+    """The selection and NMS alone."""
+    count = settings.pooled_steps * settings.boxes
+    shapes = {"boxes": (1, count, 5), "scores": (1, count, len(settings.manifest.classes))}
+    inputs = [ir.val(name, FLOAT, shape) for name, shape in shapes.items()]
     tracer = Tracer(ir.Graph(inputs, [], nodes=[], opset_imports={"": 18}, name="selection"))
-    traced = [Traced(tracer, value, tensors[value.name].shape) for value in inputs]
-    tracer.graph.outputs.append(selection.detections(*traced, settings, 200, 160, most).value)
-    (output,) = Session(serialise(ir.Model(tracer.graph, ir_version=10)))(tensors).values()
-    return output[0], tracer.graph
+    traced = [Traced(tracer, value, shapes[value.name]) for value in inputs]
+    tracer.graph.outputs.append(selection.detections(*traced, settings, width, height, most).value)
+    return tracer.graph
+
+
+def selector(graph):
+    """A function from the steps' boxes and scores to the output's rows."""
+    session = Session(serialise(ir.Model(graph, ir_version=10)))
+
+    def select(boxes, scores):
+        (output,) = session({"boxes": np.vstack(boxes)[None], "scores": np.vstack(scores)[None]}).values()
+        return output[0]
+
+    return select
 
 
 @pytest.mark.parametrize(
@@ -152,11 +174,12 @@ def test_selection_is_the_detectors_under_every_rule(changes):
     scores = rng.random((3, 100, 3), np.float32) * np.float32([0.5, 0.8, 1])[:, None, None]
     settings = Settings(manifest, steps=3, boxes=100, score=0.35)
     wanted = to_detections(suppress(boxes, scores, settings), (160, 200), settings)
-    rows, _ = select(boxes, scores, settings, 400)
+    select_all, select_five = (selector(selection_graph(settings, 200, 160, most)) for most in (400, 5))
+    rows = select_all(boxes, scores)
     assert_same(as_detections(rows, manifest), wanted, score=0)
-    np.testing.assert_array_equal(select(boxes, scores, settings, 5)[0], rows[:5])
+    np.testing.assert_array_equal(select_five(boxes, scores), rows[:5])
     boxes[1, 7, 2] = np.inf
-    assert np.isnan(select(boxes, scores, settings, 5)[0]).all()
+    assert np.isnan(select_five(boxes, scores)).all()
 
 
 def test_more_candidates_than_a_top_k_takes_lose_only_the_worst(monkeypatch):
@@ -164,7 +187,8 @@ def test_more_candidates_than_a_top_k_takes_lose_only_the_worst(monkeypatch):
     rng = np.random.default_rng(0)
     boxes, scores = random_boxes(rng, 2, 60), rng.random((2, 60, len(MANIFEST.classes)), np.float32)
     settings = Settings(MANIFEST, steps=2, boxes=60)
-    rows, graph = select(boxes, scores, settings, 40)
+    graph = selection_graph(settings, 200, 160, 40)
+    rows = selector(graph)(boxes, scores)
     assert max(node.inputs[1].const_value.numpy()[0] for node in graph if node.op_type == "TopK") == 40
     wanted = to_detections(suppress(boxes, scores, settings), (160, 200), settings)
     assert_same(as_detections(rows, MANIFEST), wanted.above(np.sort(scores, None)[-40]), score=0)
@@ -220,6 +244,19 @@ def test_bad_options_write_nothing(cli, tmp_path, options, words):
     assert not list(tmp_path.iterdir())
 
 
+def test_it_needs_no_pytorch(tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from diffdet.cli import main; sys.exit(main(sys.argv[1:]))"
+    subprocess.run([sys.executable, "-c", code, "package", "--out", tmp_path, "--size=64"], check=True)
+
+
+def test_the_benchmark_times_both_forms(tmp_path, monkeypatch, capsys):
+    write_picture(tmp_path / "scene.png", SCENE[:64, :96])
+    monkeypatch.setattr(sys, "argv", ["package", str(tmp_path / "scene.png"), "--runs=1", "--steps=1", "--boxes=20"])
+    benchmark.main()
+    title, *rows = capsys.readouterr().out.splitlines()
+    assert "96x64, steps 1, boxes 20" in title and len(rows) == 3 and rows[0].endswith(" 1.00")
+
+
 def test_a_folder_in_use_is_left_alone(cli, folder):
     assert_refused(cli("package", "--out", folder, "--size=64"), "already exists")
 
@@ -261,6 +298,35 @@ def test_on_real_images_it_agrees_with_the_detector(package, shared, detector):
     assert abs(ap50[0] - ap50[1]) <= 0.3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{}, {"score": 0}, {"score": 0, "steps": 3, "boxes": 300, "ensemble": "all"}], ids=str
+)
+def test_the_fixed_work_of_nms_is_enough_for_real_images(shared, detector, monkeypatch, options):
+    settings, cases = detector.settings(**options), []
+    for dataset in ("hit_uav", "ssdd", "aerial_cars"):
+        for sample in read_dataset(shared / "data" / dataset, ["train"])[::3][:12]:
+            image = read_image(sample.image)[:512, :640]
+            job, graphs = Job([image], settings), detector.sampler.backend
+            features = {**graphs.backbone(job.pixels(), job.sizes), "size": job.sizes}
+            steps = list(denoise(graphs.head, features, settings.noise[:, None], settings.coefficients))
+            boxes, scores, _ = (np.vstack(part[-settings.pooled_steps :]) for part in zip(*steps, strict=True))
+            cases.append((boxes, scores, to_detections(suppress(boxes, scores, settings), image.shape, settings)))
+
+    def wrong(rounds, passes):
+        """Detections that only one side has. Scores pass through unchanged, so they tell detections apart."""
+        monkeypatch.setattr(selection, "ROUNDS", rounds)
+        monkeypatch.setattr(selection, "PASSES", passes)
+        select = selector(selection_graph(settings, 640, 512, settings.pooled_steps * settings.boxes))
+        return sum(len({*select(boxes, scores)[:, 4], 0} ^ {*wanted.scores, 0}) for boxes, scores, wanted in cases)
+
+    rounds, passes = selection.ROUNDS, selection.PASSES
+    print(f"{len(cases)} images, {sum(len(wanted) for *_, wanted in cases)} detections; wrong ones with")
+    print("fewer rounds:", [wrong(fewer, passes) for fewer in range(1, rounds)])
+    print("fewer passes:", [wrong(rounds, fewer) for fewer in range(1, passes)])
+    assert wrong(rounds, passes) == 0
+
+
 CLIENT = """
 import sys, numpy
 from ultralytics import YOLO
@@ -279,6 +345,7 @@ def test_ultralytics_predicts_with_it(folder, detector, tmp_path):
     (tmp_path / "Ultralytics").mkdir()
     (tmp_path / "Ultralytics/settings.json").write_text('{"sync": false}')
     switches = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path)}
+    switches["ORT_DISABLE_TELEMETRY"] = "1"
     write_picture(tmp_path / "scene.png", SCENE)
     subprocess.run(
         [sys.executable, "-c", CLIENT, folder / "model.onnx", "scene.png", "result.npz"],
