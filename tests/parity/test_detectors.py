@@ -12,7 +12,7 @@ from diffdet import Detector, DiffdetError
 from diffdet.data.images import read_image, resize
 from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend, Session
 from diffdet.engine.backends.selection import open_backend
-from diffdet.engine.bundle import Bundle
+from diffdet.engine.bundle import Bundle, Variant
 from diffdet.engine.graphs.cutting import cut_at_poolings
 from diffdet.engine.graphs.editing import load, serialise
 from diffdet.engine.graphs.plan import Pooling
@@ -20,10 +20,12 @@ from diffdet.engine.postprocess import suppress, to_detections
 from diffdet.engine.sampling import Job, denoise
 from diffdet.engine.settings import Settings
 from diffdet.export.bundling import export_checkpoint
+from diffdet.export.package.graph import Package, assemble
 from diffdet.geometry.diffusion import ddim_coefficients
 from diffdet.models import coders, kernels
 from diffdet.models.checkpoint import Checkpoint
 from diffdet.models.pooling import box_levels
+from packaged import as_detections, run_package
 from recordings import as_boxes, assert_map, box_errors, canvas_of, compile_in_int8, matched_share, noise_in_our_rows
 
 FAMILIES = {
@@ -184,6 +186,24 @@ def test_one_step_through_the_detector_then_other_settings(case):
         assert 900 < len(detector(strip, boxes=4000, score=0)) <= 4000
         with pytest.raises(DiffdetError, match="rediffdet-baseline, which makes one pass"):
             detector(strip, steps=2)
+
+
+@pytest.mark.parametrize(
+    "runs", [slice(1), pytest.param(slice(1, None), marks=pytest.mark.slow)], ids=["first", "rest"]
+)
+def test_recordings_through_the_one_file_detector(case, runs):
+    for bundle, recording in case.runs[runs]:
+        noise, steps, image = noise_in_our_rows(recording), steps_of(recording), recording["resized_rgb"]
+        pooled, (height, width) = pooled_by_upstream(case, steps), image.shape[:2]
+        package = Package.of(
+            Settings(bundle.manifest, pooled, noise.shape[1]), width, height, 1, pooled * noise.shape[1]
+        )
+        vars(package.settings).update(noise=noise, coefficients=ddim_coefficients(steps)[:pooled])
+        (rows,) = run_package(serialise(assemble(Variant(bundle, "fp32"), package)), [image])
+        scale = case.image.shape[1] / width, case.image.shape[0] / height
+        share = matched_share(as_detections(rows, bundle.manifest, scale), recording)
+        print(f"{case.name}, {width}x{height}, {steps} steps: {share:.2%} matched")
+        assert share >= (0.97 if steps == 1 else 0.95)
 
 
 def test_tensorrt_compiles_the_graphs_in_int8(case):
