@@ -1,5 +1,7 @@
 """What `engine.postprocess` does, as nodes whose shapes do not depend on data. Masks are floats, 0 or 1."""
 
+import math
+
 import numpy as np
 
 from ...engine.settings import Settings
@@ -11,6 +13,12 @@ MAX_TOP_K = 3840
 """TensorRT's limit, and so the most candidates that reach NMS."""
 ROUNDS, RIVALS, PASSES = 4, 8, 4
 """The fixed work of NMS; docs/embedding.md says how much of it real images need."""
+_ROUNDS_ACROSS_CLASSES = 2  # few boxes are left to be rivals by then
+
+
+def _rounds(candidates: int) -> int:
+    """More candidates make larger clusters, so each doubling beyond 1024 adds a round."""
+    return ROUNDS + max(0, math.ceil(math.log2(candidates / 1024)))
 
 
 def _pick(table: Traced, indices: Traced) -> Traced:
@@ -22,7 +30,7 @@ def _pick(table: Traced, indices: Traced) -> Traced:
     return table.tracer.take(table.reshape(batch * count, *fields), indices, 0)
 
 
-def survivors(boxes: Traced, eligible: Traced, threshold: float, labels: Traced | None = None) -> Traced:
+def survivors(boxes: Traced, eligible: Traced, threshold: float, rounds: int, labels: Traced | None = None) -> Traced:
     """The mask (batch, n) of greedy NMS among the `eligible` of boxes (batch, n, 5), which come best first.
 
     A box survives unless a better survivor overlaps it. Each pass applies that rule to all boxes at once, and greedy
@@ -37,7 +45,7 @@ def survivors(boxes: Traced, eligible: Traced, threshold: float, labels: Traced 
     unmeasured = is_rival.as_float() * priority
 
     alive, all_rivals, all_overlaps = eligible, [], []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         waiting = unmeasured * alive[..., None, :]
         chosen, rivals = xp.top_k(waiting, min(RIVALS, count))
         unmeasured = unmeasured - waiting * (waiting >= chosen[..., -1:]).as_float()
@@ -86,14 +94,14 @@ def detections(boxes: Traced, scores: Traced, settings: Settings, width: int, he
     boxes, scores = xp.where(is_sound, boxes, 0), xp.where(is_sound, scores, 0)
 
     boxes, scores, labels = _candidates(boxes, scores, settings.groups)
-    kept = survivors(boxes, (scores >= settings.score).as_float(), manifest.nms, labels)
+    count = scores.shape[1]
+    kept = survivors(boxes, (scores >= settings.score).as_float(), manifest.nms, _rounds(count), labels)
     if manifest.clip != "none":
         boxes = clip_to_image(boxes, manifest.clip, width, height)
         kept = kept * (boxes[..., 2:4].min(-1) > 0).as_float()
     if manifest.cross_class_nms is not None and len(manifest.classes) > 1:
-        kept = survivors(boxes, kept, manifest.cross_class_nms)
+        kept = survivors(boxes, kept, manifest.cross_class_nms, _ROUNDS_ACROSS_CLASSES)
 
-    count = scores.shape[1]
     priority, order = xp.top_k(kept * np.arange(count, 0, -1, dtype=np.float32), min(most, count))
     rows = _pick(_in_yolo_layout(boxes, scores, labels, manifest.upright), order)
     rows = xp.pad(xp.where(priority[..., None] > 0, rows, 0), (batch, most, rows.shape[-1]))
