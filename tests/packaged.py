@@ -13,8 +13,8 @@ def run_package(model, images):
     return session({"images": np.stack(images).transpose(0, 3, 1, 2) / np.float32(255)})["output0"]
 
 
-def as_detections(rows, manifest, scale=(1, 1)):
-    """One image's rows. `scale` (x, y) leads back to the pixels of an image that was resized."""
+def as_detections(rows, manifest):
+    """One image's rows."""
     rows = rows[rows[:, 4] > 0]
     boxes = from_xyxy(rows) if manifest.upright else rows[:, [0, 1, 2, 3, 6]]
-    return Detections(le90(boxes * [*scale, *scale, 1]), rows[:, 4], rows[:, 5].astype(int), manifest.classes)
+    return Detections(le90(boxes), rows[:, 4], rows[:, 5].astype(int), manifest.classes)

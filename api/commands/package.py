@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..engine import PRECISIONS
+from ..engine import ENGINE_PRECISIONS
 from ..errors import DiffdetError
 from . import options
 
@@ -31,7 +31,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--size", type=_size, required=True, metavar="WxH", help="of the input, which the model sees unscaled")
     options.add_sampling(parser)
     add("--score", type=float, help="the lowest score in the output (default: the bundle's)")
-    add("--precision", type=str.lower, choices=PRECISIONS, default="fp32", help="default: fp32")
+    add("--precision", type=str.lower, choices=ENGINE_PRECISIONS, default="fp32", help="default: fp32")
     add("--batch", type=int, default=1, help="default: 1")
     add("--max-detections", type=int, metavar="N", help="rows of the output (default: as many as boxes)")
     add("--image", type=Path, metavar="FILE", help="the test input (default: a simulated radar scene)")

@@ -1,19 +1,26 @@
 """The whole detector as one graph: the backbone, the head once for each step, selection and NMS."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import DeduplicateInitializersPass, LiftConstantsToInitializersPass
+from onnx_ir.passes.common import (
+    DeduplicateInitializersPass,
+    InlinePass,
+    LiftConstantsToInitializersPass,
+    RemoveUnusedOpsetsPass,
+)
 
 from ...engine.backends.interface import Features, Step
 from ...engine.bundle import Variant
-from ...engine.graphs.editing import FLOAT, name_of, tidy
-from ...engine.graphs.lowering import at_precision, lower_head
+from ...engine.graphs.cpu import TABLE, for_cpu
+from ...engine.graphs.editing import FLOAT, add_node, name_of, parse, tidy
+from ...engine.graphs.lowering import at_precision, lower_backbone, lower_head
 from ...engine.graphs.plan import STANDARD
-from ...engine.graphs.pooling import use_cpu_form
+from ...engine.graphs.pooling import use_standard_operators
 from ...engine.sampling import denoise
 from ...engine.settings import Settings
 from ...errors import DiffdetError, check_whole
@@ -86,7 +93,8 @@ class _Part:
     """The backbone or the head. Each call copies its nodes into the whole graph, and all copies share its weights."""
 
     def __init__(self, name: str, part: ir.Graph, whole: ir.Graph) -> None:
-        self._name, self._part, self._whole, self._calls = name, part, whole, 0
+        self._name, self._part, self._whole = name, part, whole
+        self._numbers = itertools.count()
         self._weights: dict[ir.Value, ir.Value] = {}
         for own in part.initializers.values():
             weight = ir.Value(name=f"{name}/{own.name}", type=own.type, shape=own.shape, const_value=own.const_value)
@@ -94,26 +102,53 @@ class _Part:
             self._weights[own] = weight
 
     def __call__(self, inputs: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
-        self._calls += 1
-        prefix = f"{self._name}{self._calls}"
         copies = {**self._weights, **{own: inputs[name_of(own)] for own in self._part.inputs}}
-        for number, node in enumerate(self._part):
-            name = f"{prefix}/{node.op_type}{number}"
-            outputs = [ir.Value(name=f"{name}.{index}") for index in range(len(node.outputs))]
-            read = [None if own is None else copies[own] for own in node.inputs]
-            attributes = list(node.attributes.values())
-            self._whole.append(ir.Node(node.domain, node.op_type, read, attributes, outputs=outputs, name=name))
-            copies.update(zip(node.outputs, outputs, strict=True))
+        self._whole.extend([self._copy_node(node, copies) for node in self._part])
         return {name_of(own): copies[own] for own in self._part.outputs}
 
+    def _new_name(self, kind: str) -> str:
+        return f"{self._name}/{kind}{next(self._numbers)}"
 
-def _detect(images: Traced, backbone: _Part, head: _Part, package: Package) -> Traced:
+    def _copy_node(self, node: ir.Node, copies: dict[ir.Value, ir.Value]) -> ir.Node:
+        """`copies` has the copy of each value so far, and gains those of this node's outputs."""
+        attributes = [
+            ir.AttrGraph(own.name, self._copy_body(own.as_graph(), copies))
+            if own.type == ir.AttributeType.GRAPH
+            else own
+            for own in node.attributes.values()
+        ]
+        inputs = [None if own is None else copies[own] for own in node.inputs]
+        name = self._new_name(node.op_type)
+        outputs = [ir.Value(name=f"{name}.{index}") for index in range(len(node.outputs))]
+        copies.update(zip(node.outputs, outputs, strict=True))
+        return ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name)
+
+    def _copy_body(self, body: ir.Graph, copies: dict[ir.Value, ir.Value]) -> ir.Graph:
+        """Of a Scan, which only the CPU's form has."""
+        inputs = [ir.Value(name=self._new_name("turn")) for _ in body.inputs]
+        copies.update(zip(body.inputs, inputs, strict=True))
+        nodes = [self._copy_node(node, copies) for node in body]
+        return ir.Graph(inputs, [copies[own] for own in body.outputs], nodes=nodes, name=body.name)
+
+
+def _add_table(xp: Tracer, head: ir.Graph, features: dict[str, ir.Value]) -> None:
+    """The CPU's head also reads the cells of all feature maps as one table, finest first."""
+    shapes = {name_of(value): value.shape or () for value in head.inputs}
+    if TABLE in shapes:
+        maps = [value for name, value in features.items() if len(shapes.get(name, ())) == 4]
+        cells = [add_node(xp.graph, "Flatten", [value], f"{value.name}.cells", axis=3) for value in maps]
+        features[TABLE] = add_node(xp.graph, "Concat", cells, TABLE, axis=0)
+
+
+def _detect(images: Traced, parts: Mapping[str, ir.Model], package: Package) -> Traced:
     xp, settings, batch = images.tracer, package.settings, package.batch
+    backbone, head = (_Part(name, parts[name].graph, xp.graph) for name in ("backbone", "head"))
     manifest, shape = settings.manifest, (package.height, package.width)
     # The backbone begins by casting its bytes to float, so it takes floats as well.
     image = xp.pad(images * 255, (batch, 3, *manifest.resize.canvas(shape))).transpose(0, 2, 3, 1)
     size = xp.asarray([manifest.resize.extent(shape)] * batch).value
     features = {**backbone({"image": image.value, "size": size}), "size": size}
+    _add_table(xp, parts["head"].graph, features)
 
     def for_each_image(draw: np.ndarray | ir.Value) -> ir.Value:
         return draw if isinstance(draw, ir.Value) else xp.broadcast_to(draw, (batch, *draw.shape)).value
@@ -134,13 +169,17 @@ def _lowered(variant: Variant, pooling: str) -> dict[str, ir.Model]:
     if pooling == CPU:
         if variant.precision == "fp16":
             raise DiffdetError("a CPU has no fp16; use fp32 or int8, or leave out --cpu")
-        parts = at_precision(variant.graphs(cpu=True), "fp32", {})  # a CPU's INT8 graphs are FP32 between their layers
-        use_cpu_form(parts["head"])
+        parts = {name: parse(content) for name, content in for_cpu(variant.graphs(cpu=True)).items()}
+        for part in parts.values():
+            InlinePass()(part)
         return parts
     parts = at_precision(variant.graphs(), variant.precision, variant.wide)
-    (head,) = lower_head(parts["head"], pooling)
-    assert isinstance(head, ir.Model)
-    return {**parts, "head": head}
+    lower_backbone(parts["backbone"])
+    if pooling == STANDARD and variant.precision == "fp32":
+        use_standard_operators(parts["head"])  # CPUs run this file too, and `lower_head` would slow their pooling
+    else:
+        lower_head(parts["head"], pooling)  # in place, on these routes
+    return parts
 
 
 def assemble(variant: Variant, package: Package, pooling: str = STANDARD) -> ir.Model:
@@ -150,8 +189,7 @@ def assemble(variant: Variant, package: Package, pooling: str = STANDARD) -> ir.
     opsets[""] = max(part.opset_imports[""] for part in parts.values())  # 18 or 19, which differ only in their types
     images = ir.val(INPUT, FLOAT, package.input_shape)
     graph = ir.Graph([images], [], nodes=[], opset_imports=opsets, name="diffdet")
-    backbone, head = (_Part(name, parts[name].graph, graph) for name in ("backbone", "head"))
-    output = _detect(Traced(Tracer(graph), images, package.input_shape), backbone, head, package).value
+    output = _detect(Traced(Tracer(graph), images, package.input_shape), parts, package).value
     output.name, output.type, output.shape = OUTPUT, ir.TensorType(FLOAT), ir.Shape(package.output_shape)
     graph.outputs.append(output)
 
@@ -159,10 +197,10 @@ def assemble(variant: Variant, package: Package, pooling: str = STANDARD) -> ir.
         graph,
         ir_version=parts["head"].ir_version,
         producer_name="diffdet",
-        functions=list(parts["head"].functions.values()),
         metadata_props=package.metadata(variant.precision),
     )
     tidy(model)
     LiftConstantsToInitializersPass(size_limit=0)(model)
     DeduplicateInitializersPass()(model)
+    RemoveUnusedOpsetsPass()(model)
     return model

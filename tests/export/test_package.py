@@ -122,7 +122,8 @@ def test_a_bundle_of_format_1_and_a_test_image_of_ones_own(package, bundle_copy,
     (bundle_copy / "manifest.json").write_text(json.dumps({**fields, "format": 1}))
     write_picture(tmp_path / "scene.png", SCENE)
     out = package(bundle_copy, "--cpu", "--image", tmp_path / "scene.png")
-    rows = np.fromfile(out / "expected_output.bin", "<f4").reshape(-1, 7)
+    (rows,) = run_package((out / "model.onnx").read_bytes(), [SCENE])
+    np.testing.assert_allclose(np.fromfile(out / "expected_output.bin", "<f4"), rows.ravel(), atol=1e-3)
     assert_same(as_detections(rows, MANIFEST), Detector(bundle_copy, "onnxruntime")(SCENE, boxes=MANIFEST.boxes))
 
 
@@ -201,17 +202,25 @@ def test_the_filter_misses_no_pair_above_the_threshold(seed, threshold):
     assert passed[iou(boxes, boxes) > threshold + 1e-9].all() and not passed.all()
 
 
-@pytest.mark.parametrize("precision", [pytest.param("fp16", marks=pytest.mark.slow), "int8"])  # INT8 has FP16 in it
-def test_tensorrt_compiles_it_and_onnx_runtime_runs_it(package, calibrated, precision, detector):
-    out = package(calibrated, "--precision", precision)
+# The rest of an INT8 graph is in FP16, so the first case covers both.
+@pytest.mark.parametrize(("precision", "batch"), [("int8", 1), pytest.param("fp16", 2, marks=pytest.mark.slow)])
+def test_tensorrt_compiles_it_and_onnx_runtime_runs_it(package, calibrated, precision, batch, detector):
+    out = package(calibrated, "--precision", precision, "--batch", batch)
     content = (out / "model.onnx").read_bytes()
     assert set(unsupported(onnx.load_from_string(content))) <= {"QuantizeLinear", "DequantizeLinear"}
     assert (b"DequantizeLinear" in content) == (precision == "int8")
     assert "tensorrt_plan" in (out / "triton/diffdet/config.pbtxt").read_text()
-    found, wanted = as_detections(run_package(content, [SCENE])[0], MANIFEST), detector(SCENE)
+    found, wanted = as_detections(run_package(content, [SCENE] * batch)[-1], MANIFEST), detector(SCENE)
     assert np.median(iou(wanted.boxes, found.boxes).max(1)) > 0.8
     needs(installed("tensorrt_rtx"), "TensorRT-RTX")
     assert len(compile_graph(parse(content), Profile(1, 1, 32))) > 1e6
+
+
+def test_int8_for_a_cpu_is_the_detectors(package, calibrated):
+    out = package(calibrated, "--precision=int8", "--cpu", "--batch=2")
+    rows = run_package((out / "model.onnx").read_bytes(), [SCENE[::-1], SCENE])[1]
+    wanted = Detector(calibrated, "onnxruntime", "int8")(SCENE, boxes=MANIFEST.boxes)
+    assert_same(as_detections(rows, MANIFEST), wanted, overlap=0.85, score=0.05)
 
 
 def test_the_plugin_takes_each_pooling_and_its_library_is_copied(package, cli, tmp_path, monkeypatch):

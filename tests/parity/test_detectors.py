@@ -200,8 +200,10 @@ def test_recordings_through_the_one_file_detector(case, runs):
         )
         vars(package.settings).update(noise=noise, coefficients=ddim_coefficients(steps)[:pooled])
         (rows,) = run_package(serialise(assemble(Variant(bundle, "fp32"), package)), [image])
-        scale = case.image.shape[1] / width, case.image.shape[0] / height
-        share = matched_share(as_detections(rows, bundle.manifest, scale), recording)
+        # In the resized image's pixels, since the two axes' scales differ and the file may have swapped w and h.
+        scale = [width / case.image.shape[1], height / case.image.shape[0]]
+        resized = {**recording, "det_boxes": as_boxes(recording["det_boxes"]) * [*scale, *scale, 1]}
+        share = matched_share(as_detections(rows, bundle.manifest), resized, pixels=0.5 * min(scale))
         print(f"{case.name}, {width}x{height}, {steps} steps: {share:.2%} matched")
         assert share >= (0.97 if steps == 1 else 0.95)
 
