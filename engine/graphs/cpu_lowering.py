@@ -1,13 +1,15 @@
 """Rewrites a bundle's graphs for ONNX Runtime on a CPU. They compute the same, but for rounding."""
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from .cpu import TABLE
-from .editing import FLOAT, add_node, inputs_of, load, name_of, parse, serialise, tidy
+from .editing import FLOAT, add_node, add_weight, array_of, inputs_of, load, name_of, parse, serialise, tidy
 from .pooling import pooling_nodes, use_cpu_form
 from .products import split_products
 from .scans import filter_after, scan_attention, scan_filter
+from .templates import sole_reader
 from .winograd import use_winograd
 
 
@@ -41,8 +43,37 @@ def _hold_planes(graph: ir.Graph) -> None:
             reader.replace_input_with(index, held)
 
 
+def _fold_integer_stem(graph: ir.Graph) -> None:
+    """Turn a ResNet's first convolution in INT8, 7 x 7 with a stride of 2, into 4 x 4 on blocks of 2 x 2 pixels.
+
+    The integer kernel is slow on only three channels. A canvas always has even sides.
+    """
+    for conv in [node for node in graph if node.op_type == "Conv"]:
+        form = [list(conv.attributes.get_ints(name, ())) for name in ("kernel_shape", "strides", "pads")]
+        of_image, of_filters = (value.producer() for value in inputs_of(conv)[:2])
+        if form != [[7, 7], [2, 2], [3] * 4] or of_image is None or of_filters is None:
+            continue
+        quantiser, stored = inputs_of(of_image)[0].producer(), inputs_of(of_filters)[0]
+        if quantiser is None or quantiser.op_type != "QuantizeLinear" or not stored.is_initializer():
+            continue
+        outputs, channels = array_of(stored).shape[:2]
+        if channels != 3 or not sole_reader(of_image.outputs[0], "Conv"):
+            continue
+        name = name_of(conv.outputs[0])
+        even = np.pad(array_of(stored), [(0, 0), (0, 0), (1, 0), (1, 0)]).reshape(outputs, channels, 4, 2, 4, 2)
+        filters = even.transpose(0, 3, 5, 1, 2, 4).reshape(outputs, 4 * channels, 4, 4)
+        of_filters.replace_input_with(0, add_weight(graph, f"{name}.filters", filters))
+        blocks = add_node(graph, "SpaceToDepth", inputs_of(quantiser)[:1], f"{name}.blocks", blocksize=2)
+        quantiser.replace_input_with(0, blocks)
+        for node in (quantiser, of_image, of_filters):
+            node.outputs[0].shape = None
+        for attribute, values in {"kernel_shape": [4, 4], "strides": [1, 1], "pads": [2, 2, 1, 1]}.items():
+            conv.attributes.add(ir.AttrInt64s(attribute, values))
+
+
 def lower_backbone(content: bytes) -> bytes:
     model = load(content)
+    _fold_integer_stem(model.graph)
     _hold_planes(model.graph)
     _match_summed_maps(model.graph)
     use_winograd(model)

@@ -116,6 +116,17 @@ _TURN = """
 _SCANNED = f"tiles = Scan<num_scan_inputs = 1, body = convolve (turn_rows) => (turn_tiles) {{{_TURN}}}>(rows)"
 _AT_ONCE = f"turn_rows = Flatten<axis = 2>(rows) {_TURN} tiles = Identity(turn_tiles)"
 
+# OpenVINO keeps a convolution's result channels-last, and sees that this transposition is free only in three axes.
+_CELLS_IN_THREE_AXES = """(planes) => (cells) {
+    three_axes = Constant<value_ints = [0, 0, -1]>()
+    flat_planes = Reshape(planes, three_axes)
+    flat_cells = Transpose<perm = [0, 2, 1]>(flat_planes)
+    planes_shape = Shape(planes)
+    order = Constant<value_ints = [0, 2, 3, 1]>()
+    shape = Gather(planes_shape, order)
+    cells = Reshape(flat_cells, shape)
+}"""
+
 
 def _transforms() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Toom-Cook's B^T (36, 36), G (36, 9) and A^T (16, 36), each for both axes at once."""
@@ -144,7 +155,7 @@ def _transposed(graph: ir.Graph, value: ir.Value, order: list[int], name: str) -
 def use_winograd(model: ir.Model, scanned: bool = True) -> None:
     """Rewrite the convolutions where it pays, in a model from `load`. Call `tidy` afterwards.
 
-    Unless `scanned`, one turn takes all the patches, for a runtime whose loops are slow.
+    Unless `scanned`, one turn takes all the patches. That form is for OpenVINO, whose loops are slow.
     """
     graph = model.graph
     of_patch, of_filter, of_products = (matrix.astype(np.float32) for matrix in _transforms())
@@ -168,7 +179,10 @@ def use_winograd(model: ir.Model, scanned: bool = True) -> None:
         for field, value in fields.items():
             text = text.replace(field, str(value))
         name = name_of(replaced)
-        cells = _transposed(graph, planes, [0, 2, 3, 1], f"{name}.cells")
+        if scanned:
+            cells = _transposed(graph, planes, [0, 2, 3, 1], f"{name}.cells")
+        else:
+            cells = call(model, _CELLS_IN_THREE_AXES, [planes], f"{name}.cells")
         convolved = call(model, text, [cells, of_patch, filters, of_products, bias], f"{name}.winograd")
         replaced.name = f"{name}.direct"
         result = _transposed(graph, convolved, [0, 3, 1, 2], name)

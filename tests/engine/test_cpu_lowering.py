@@ -96,6 +96,17 @@ def test_the_maps_lie_in_a_table_that_the_next_image_leaves_alone(backends):
     np.testing.assert_array_equal(step(lowered, features, 20).scores, before.scores)
 
 
+def test_the_int8_graphs_give_what_the_stored_ones_do(calibrated):
+    stored = Variant(Bundle.open(calibrated), "int8").graphs(cpu=True)
+    lowered = cpu.for_cpu(stored)
+    assert any(node.op_type == "SpaceToDepth" for node in parse(lowered["backbone"]).graph)
+    plain, fast = OnnxRuntimeBackend.of(stored), OnnxRuntimeBackend.of(lowered)
+    features = encode(plain)
+    np.testing.assert_array_equal(encode(fast)["p2"], features["p2"])
+    # A value that rounds the other way moves by a whole step of its scale.
+    np.testing.assert_allclose(step(fast, features, 30).scores, step(plain, features, 30).scores, atol=0.02)
+
+
 def test_a_new_lowering_does_not_read_the_old_ones_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(cpu, "_lowered", lambda name, graph: b"first")  # test doubles
