@@ -55,4 +55,5 @@ $(BIN)/pip:
 
 .venv/dev.stamp: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) ".[dev]"
+	$(BIN)/pip install --quiet --no-deps "trackers>=2.6.1"
 	@touch $@ .venv/demo.stamp

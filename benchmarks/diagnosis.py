@@ -127,6 +127,7 @@ def examine() -> Iterator[Finding]:
         "train": "diffdet train",
         "geo": "GeoTIFF and GeoJSON",
         "dask": "detect --workers and --scheduler",
+        "track": "detect --track",
         "supervision": "Detections.to_supervision",
     }
     yield from (_extra(name, purpose) for name, purpose in purposes.items())

@@ -8,12 +8,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..data.results import Detections
+from ..geometry import iou
 from ..geometry.resize import STRIDE
 from .settings import Settings
 
 _BOXES_PER_OBJECT = 6
 _PART = 0.6  # of the tile's side, so that two parts with their overlap cover it
 _SMALLEST_PART = 128  # in the model's pixels
+_SAME_OBJECT = 0.2  # IoU
 
 
 def _scale(shape: tuple[int, ...], settings: Settings) -> float:
@@ -45,3 +48,14 @@ def for_parts(shape: tuple[int, ...], settings: Settings) -> Settings:
     tile = round(side / _scale(shape, settings))
     to_side = replace(rule, long_side=side, short_side=side, enlarge=True, square=False, tile=0)
     return replace(settings.with_resize(to_side), tile=tile, overlap=None, scale=1.0, labels=None)
+
+
+def with_large_objects(in_parts: Detections, in_whole: Detections, overlap: int) -> Detections:
+    """Add what the parts missed for being longer than their `overlap`: no part need have seen such an object whole."""
+    large = in_whole[in_whole.boxes[:, 2] > overlap]
+    same = (iou(large.boxes, in_parts.boxes) > _SAME_OBJECT) & (large.labels[:, None] == in_parts.labels)
+    missed = large[~same.any(1)]
+    boxes = np.concatenate([in_parts.boxes, missed.boxes])
+    scores = np.concatenate([in_parts.scores, missed.scores])
+    labels = np.concatenate([in_parts.labels, missed.labels])
+    return Detections(boxes, scores, labels, in_parts.classes)[np.argsort(-scores, kind="stable")]

@@ -208,10 +208,15 @@ class TileRunner:
 
     def _detections(self, tile: Tile, rows: list[np.ndarray]) -> list[Detections]:
         shape = tile.pixels.shape
-        if crowds.must_split(rows[-1], shape, self.variants[-1]):
-            parts = replace(self, variants=[crowds.for_parts(shape, own) for own in self.variants])
-            return parts.detect_one(tile.pixels)
-        return [to_detections(own, shape, settings) for own, settings in zip(rows, self.variants, strict=True)]
+        found = [to_detections(own, shape, settings) for own, settings in zip(rows, self.variants, strict=True)]
+        if not crowds.must_split(rows[-1], shape, self.variants[-1]):
+            return found
+        parts = replace(self, variants=[crowds.for_parts(shape, settings) for settings in self.variants])
+        overlap = parts.variants[0].tiling(shape).overlap
+        return [
+            one_class_each(crowds.with_large_objects(in_parts, in_whole, overlap), settings)
+            for in_parts, in_whole, settings in zip(parts.detect_one(tile.pixels), found, self.variants, strict=True)
+        ]
 
 
 def join_tiles(

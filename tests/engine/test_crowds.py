@@ -7,7 +7,8 @@ from diffdet.data.images import read_image
 from diffdet.data.labels import read_dataset
 from diffdet.data.simulation import radar_scene
 from diffdet.engine import crowds
-from diffdet.engine.sampling import Sampler
+from diffdet.engine.sampling import Finished, Sampler
+from diffdet.engine.tiling import TileRunner
 from support import assert_same
 
 SIDE = 128
@@ -82,3 +83,14 @@ def test_the_parts_of_an_image_that_was_taken_whole_keep_its_scale(detector, sha
     part = min(shape[0], tiling.tile), min(shape[1], tiling.tile)
     assert len(tiling) > 1
     assert parts.manifest.resize.factor(part) == pytest.approx(settings.manifest.resize.factor(shape), rel=0.01)
+
+
+def test_splitting_a_crowd_loses_no_object_that_is_larger_than_a_part(detector):
+    def model_double(jobs):
+        """Sees 100 small objects and a harbour in the whole image, and one small object in each part."""
+        rows = [[20 + 60 * (i % 10), 20 + 60 * (i // 10), 8, 4, 0, 0.8, 1] for i in range(100)]
+        whole = jobs[0].shape.width == 640
+        return Finished([np.float32([[320, 320, 500, 200, 0, 0.9, 0], *rows] if whole else rows[33:34])])
+
+    found = TileRunner(model_double, [detector.settings()]).detect_one(radar_scene(640, 640)[0])[0]
+    assert found.labels.tolist() == [0, 1, 1, 1, 1] and found.boxes[0, 2] == 500

@@ -75,9 +75,9 @@ def build(bundle: Bundle, precision: str, profile: Profile, route: str | None = 
     if gpu and (obstacle := trt.obstacle(gpu)):
         raise DiffdetError(obstacle)
     variant = Variant(bundle, precision)
+    models = at_precision(variant.graphs(), precision, variant.wide)
     if trt.rtx and precision == "int8":
         log.warning("%s moves more bytes in int8 than in fp16, and is likely to be slower; prefer fp16", trt.name)
-    models = at_precision(variant.graphs(), precision, variant.wide)
     record = Record.wanted(bundle, precision, profile, route)
     with building(bundle):
         log.info("building %s engines with %s; this happens once, and can take minutes", precision, trt.name)
