@@ -132,3 +132,5 @@ def examine() -> Iterator[Finding]:
     }
     yield from (_extra(name, purpose) for name, purpose in purposes.items())
     yield from map(_backend, ("onnxruntime", "torch", "tensorrt"))
+    if installed("openvino"):
+        yield _backend("openvino")

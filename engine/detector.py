@@ -46,8 +46,8 @@ class Detector:
 
     Args:
         model: a bundle's folder; by default the built-in model.
-        backend: "tensorrt", "torch", "onnxruntime" or "simulator"; by default the best one that can run.
-        precision: "fp32", "fp16" or "int8"; by default the bundle's, else FP16 on a GPU and FP32 on a CPU.
+        backend: "tensorrt", "torch", "onnxruntime", "openvino" or "simulator"; by default the first that can run.
+        precision: "fp32", "fp16", "bf16" or "int8"; by default the bundle's, else FP16 on a GPU and FP32 on a CPU.
     """
 
     def __init__(

@@ -2,14 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..engine import PRECISIONS
+from ..engine import ENGINE_PRECISIONS
 from .options import add_bundle, number
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add_bundle(parser)
-    add("--precision", choices=PRECISIONS, default="fp16", help="default: fp16")
+    add("--precision", choices=ENGINE_PRECISIONS, default="fp16", help="default: fp16")
     add("--max-batch", type=number(int, 1, 64), default=1, help="default: 1")
     add("--max-boxes", type=number(int, 1, 10_000), help="default: what the largest image gets")
     add("--max-size", type=number(int, 32, 4096), help="the longest side after resizing (default: the bundle's)")

@@ -20,6 +20,7 @@ SHAPE = Shape(batch=1, height=256, width=256, boxes=64)
 _SAMPLED = 4096  # values kept of each feature map
 
 TOLERANCES = {"fp32": Tolerance(1e-3, 0.01, 0.02, 0.02), "fp16": Tolerance(0.02, 0.15, 0.25, 0.15)}
+TOLERANCES["bf16"] = Tolerance(0.05, 0.15, 0.25, 0.15)
 TOLERANCES["int8"] = TOLERANCES["fp16"]  # beyond twice the errors that calibration simulated
 
 

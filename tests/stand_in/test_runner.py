@@ -7,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from diffdet import Detector, DiffdetError
-from diffdet.benchmarks import peers
+from diffdet.benchmarks.comparison import InRunner
 from diffdet.benchmarks.sweeping import sweep
 from diffdet.data.files import user_cache
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.backends.tensorrt import builder, store
+from diffdet.engine.backends.tensorrt.runner import TensorRtBackend
 from diffdet.engine.bundle import Bundle
 from diffdet.engine.cuda import transfers
+from diffdet.engine.graphs.plan import STANDARD
 from stand_in import tensorrt_double
 from support import assert_same
 
@@ -183,7 +185,7 @@ def test_more_boxes_than_the_profile_builds_larger_engines(gpu, reference, bundl
 
 
 def test_the_peer_of_standard_operators_gives_our_detections(gpu, reference):
-    peer = peers.StandardEngines(Bundle.open(), reference.settings(**QUICK), "fp32")
+    peer = InRunner(TensorRtBackend(Bundle.open(), "fp32", STANDARD), reference.settings(**QUICK))
     gpu.take_calls()
     assert_same(peer(SCENES[0]), reference(SCENES[0], **QUICK))
     peer.sampler.close()
