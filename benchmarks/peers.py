@@ -120,8 +120,11 @@ class Runner(TorchBackend):
     def backbone(self, image: Tensor, size: Tensor) -> dict[str, Tensor]:
         return self._encode(image, size)
 
-    def head(self, features: Mapping[str, Tensor], *arguments: Any) -> Step:  # type: ignore[override]
-        return Step(*self._step(features, *arguments))
+    def head(
+        self, features: Mapping[str, Tensor], state: Tensor, noise: Tensor, coefficients: Tensor, final: bool
+    ) -> Step:
+        # A graph for the final step would take a CPU minutes to compile, and save it microseconds.
+        return Step(*self._step(features, state, noise, coefficients, final and not self._on_cpu))
 
     def _suppress(self, steps: Sequence[Step]) -> np.ndarray:
         settings, classes = self._settings, len(self._settings.manifest.classes)

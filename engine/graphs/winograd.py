@@ -20,27 +20,28 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
     two = Constant<value_int = 2>()
     three = Constant<value_int = 3>()
     four = Constant<value_int = 4>()
+    five = Constant<value_int = 5>()
     sixteen = Constant<value_int = 16>()
     most = Constant<value_int = PATCHES>()
     last_axis = Constant<value_ints = [-1]>()
     last_axes = Constant<value_ints = [-2, -1]>()
     flat = Constant<value_ints = [-1]>()
 
-    # Pad the map to whole tiles with a margin of one, and see it as a table of cells.
-    shape = Shape(cells)
+    # Pad the map to whole tiles with a margin of one, and see it as a table of cells. Its size is read after that,
+    # since ONNX Runtime would convert the map's layout a second time just to read its shape.
+    margins = Constant<value_ints = [0, 1, 1, 0, 0, 4, 4, 0]>()
+    padded = Pad(cells, margins)
+    table = Flatten<axis = 3>(padded)
+    shape = Shape(padded)
     batch = Gather(shape, zero)
-    height = Gather(shape, one)
-    width = Gather(shape, two)
+    padded_height = Gather(shape, one)
+    padded_width = Gather(shape, two)
+    height = Sub(padded_height, five)
+    width = Sub(padded_width, five)
     spare_height = Add(height, three)
     spare_width = Add(width, three)
     down = Div(spare_height, four)
     across = Div(spare_width, four)
-    margins = Constant<value_ints = [0, 1, 1, 0, 0, 4, 4, 0]>()
-    padded = Pad(cells, margins)
-    table = Flatten<axis = 3>(padded)
-    padded_shape = Shape(padded)
-    padded_height = Gather(padded_shape, one)
-    padded_width = Gather(padded_shape, two)
 
     # The first row of each patch (batch, down, across).
     image = Range(zero, batch, one)
