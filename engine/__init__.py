@@ -3,5 +3,5 @@
 BACKENDS = ("tensorrt", "torch", "onnxruntime", "openvino", "simulator")
 ENGINE_PRECISIONS = ("fp32", "fp16", "int8")
 """Those of a TensorRT engine."""
-PRECISIONS = ENGINE_PRECISIONS
+PRECISIONS = (*ENGINE_PRECISIONS, "bf16")
 ENSEMBLES = ("all", "last")

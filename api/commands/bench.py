@@ -4,14 +4,15 @@ import tempfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from ..engine import PRECISIONS
+from ..engine import ENGINE_PRECISIONS, PRECISIONS
 from ..errors import DiffdetError, require
 from . import options
 
 if TYPE_CHECKING:
     from ..data.ownership import Owner
+    from ..engine.settings import Options
 
 # family, classes, image (width, height), boxes
 _JOBS = {
@@ -87,6 +88,8 @@ def _use_job(args: Namespace) -> None:
 def _show_plan(args: Namespace, owner: "Owner") -> None:
     if args.peers or args.kernels or len(args.batch) > 1 or args.backend not in (None, "tensorrt"):
         raise DiffdetError("--plan times nothing; leave out --peers, --kernels and --backend, and give one --batch")
+    if args.precision not in (None, *ENGINE_PRECISIONS):
+        raise DiffdetError(f"an engine has no {args.precision}; choose from {', '.join(ENGINE_PRECISIONS)}")
     from ..benchmarks.plan import plan
     from ..data.images import read_image
     from ..engine.backends.tensorrt.inspection import planner
@@ -100,7 +103,7 @@ def _show_plan(args: Namespace, owner: "Owner") -> None:
     width, height = args.size or (640, 512)
     if args.image:
         height, width = read_image(args.image).shape[:2]
-    settings = Settings.of(bundle.manifest, options.given(args, *options.SAMPLING))
+    settings = Settings.of(bundle.manifest, cast("Options", options.given(args, *options.SAMPLING)))
     precision = args.precision or bundle.manifest.precisions.get("tensorrt", "fp16")
     plans = plan(bundle, precision, settings, (height, width), args.batch[0])
     print(plans)

@@ -81,11 +81,16 @@ def lower_backbone(content: bytes) -> bytes:
     return serialise(model)
 
 
+def pooled_channels(head: ir.Model) -> int:
+    """The number of channels of a head's feature maps."""
+    shape = inputs_of(pooling_nodes(head)[0])[1].shape
+    assert shape is not None and isinstance(shape[3], int)
+    return shape[3]
+
+
 def add_table(model: ir.Model) -> ir.Value:
     """Give a head the input `TABLE`. A pooling of fewer levels reads the start of the same table."""
-    maps = inputs_of(pooling_nodes(model)[0])[1:]
-    assert maps[0].shape is not None
-    table = ir.Value(name=TABLE, type=ir.TensorType(FLOAT), shape=ir.Shape(["cells", maps[0].shape[3]]))
+    table = ir.Value(name=TABLE, type=ir.TensorType(FLOAT), shape=ir.Shape(["cells", pooled_channels(model)]))
     model.graph.inputs.append(table)
     return table
 

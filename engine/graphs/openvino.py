@@ -15,6 +15,7 @@ from .products import split_products
 from .winograd import use_winograd
 
 BFLOAT = ir.DataType.BFLOAT16
+_NARROWEST_IN_BF16 = 128  # channels. In a narrower head BF16 saves little time, and moves the boxes.
 
 
 class Piece(NamedTuple):
@@ -118,7 +119,7 @@ def lower_head(content: bytes, precision: str) -> list[Piece]:
     """The head is cut at each adaptive pooling, which OpenVINO's RoiAlign would make as slow as all the rest."""
     model = load(content)
     split_products(model)
-    if precision == "bf16":
+    if precision == "bf16" and cpu_lowering.pooled_channels(model) >= _NARROWEST_IN_BF16:
         _cast_to_bfloat(model)
         tidy(model)
     adaptive = [node for node in pooling_nodes(model) if not spec_of(node).samples]

@@ -11,6 +11,7 @@ from diffdet.engine.backends import openvino, selection
 from diffdet.engine.checks import probe
 from diffdet.engine.checks.tensors import Tolerance
 from diffdet.errors import installed
+from diffdet.geometry import iou
 from support import assert_same
 
 needs_openvino = pytest.mark.skipif(not installed("openvino"), reason="the extra openvino is not installed")
@@ -50,6 +51,33 @@ def test_it_is_refused_if_it_fails_the_probe(monkeypatch, tmp_path):
     monkeypatch.setitem(probe.TOLERANCES, "fp32", Tolerance(0, 0, 0, 0))
     with pytest.raises(DiffdetError, match="OpenVINO disagrees with FP32"):
         Detector(backend="openvino")
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch", "tensorrt", "simulator"])
+def test_no_other_back_end_takes_bf16(backend):
+    with pytest.raises(DiffdetError, match="has no bf16; use the back end openvino"):
+        Detector(backend=backend, precision="bf16")
+
+
+@needs_openvino
+def test_a_cpu_without_bf16_refuses_it(monkeypatch):
+    monkeypatch.setattr(openvino, "has_bf16", lambda: False)  # a test double of the CPU
+    assert "bf16" not in selection.runnable()["openvino"]
+    with pytest.raises(DiffdetError, match="this CPU has no bf16"):
+        Detector(backend="openvino", precision="bf16")
+
+
+@needs_openvino
+def test_bf16_keeps_the_coordinates_in_fp32(monkeypatch):
+    monkeypatch.setattr("diffdet.engine.graphs.openvino._NARROWEST_IN_BF16", 0)  # so this head is cast too
+    if not openvino.has_bf16():
+        pytest.skip("this CPU has no BF16")
+    image = radar_scene(128, 640)[0]
+    with Detector(backend="openvino", precision="bf16") as narrow, Detector(backend="onnxruntime") as plain:
+        found, wanted = narrow(image, **QUICK), plain(image, **QUICK)
+    assert narrow.precision == "bf16" and found.boxes[:, 0].max() > 256  # where BF16 has steps of 2 pixels
+    assert iou(wanted.boxes, found.boxes).max(1).mean() > 0.9
+    assert (found.boxes[:, :2] % 0.25 != 0).all()
 
 
 def test_it_is_never_the_default_and_its_absence_names_the_extra(monkeypatch):
