@@ -13,7 +13,7 @@ FOLDERS = ["benchmarks", "calibration", "data", "engine", "export", "geometry", 
 FOLDERS = [path.parent.as_posix() for folder in FOLDERS for path in sorted(Path(folder).rglob("__init__.py"))]
 PACKAGES = {"diffdet": "api", "diffdet.commands": "api/commands"}
 PACKAGES |= {"diffdet." + folder.replace("/", "."): folder for folder in FOLDERS}
-LIBRARY, FAILURE_LOG = "libdiffdet_plugins.so", "plugin-build.log"
+FAILURE_LOG = "plugin-build.log"
 
 
 def wants_plugin() -> bool:
@@ -42,8 +42,8 @@ class BuildWithPlugin(build_py):
     def run(self) -> None:
         super().run()
         folder = Path("plugins") if self.editable_mode else Path(self.build_lib, "diffdet", "plugins")
-        for stale in (LIBRARY, FAILURE_LOG):
-            (folder / stale).unlink(missing_ok=True)
+        for stale in (*folder.glob("libdiffdet_*.so"), folder / FAILURE_LOG):
+            stale.unlink(missing_ok=True)
         if wants_plugin():
             build_plugin(folder.resolve())
 
