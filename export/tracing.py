@@ -1,9 +1,8 @@
 """Traces a PyTorch function into a simplified ONNX graph with named dynamic dimensions."""
 
-import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -13,9 +12,6 @@ import torch
 from onnx import inliner
 from torch import Tensor, nn
 from torch.export import Dim
-from torch.fx import config as fx_config
-
-from ..errors import quietly
 
 OPSET = 18
 IR_VERSION = 10  # the newest that ONNX Runtime 1.19 reads
@@ -31,28 +27,6 @@ class _Traced(nn.Module):
         return self.function(*tensors)
 
 
-@contextmanager
-def _lean_exporter() -> Iterator[None]:
-    """Silence the exporter about its own internals, and spare it work that nothing here needs.
-
-    It records a stack trace for every node, and makes millions of objects that the collector would walk many times.
-    """
-    log = logging.getLogger("torch.onnx")
-    level, collecting = log.level, gc.isenabled()
-    traces_off = getattr(fx_config, "do_not_emit_stack_traces", False)
-    log.setLevel(logging.ERROR)
-    gc.disable()
-    fx_config.do_not_emit_stack_traces = True
-    try:
-        with quietly():
-            yield
-    finally:
-        log.setLevel(level)
-        fx_config.do_not_emit_stack_traces = traces_off
-        if collecting:
-            gc.enable()
-
-
 def trace(
     function: Callable[..., Any],
     inputs: Mapping[str, tuple[Tensor, Axes]],
@@ -60,18 +34,25 @@ def trace(
     owner: nn.Module | None = None,
 ) -> onnx.ModelProto:
     """`inputs` gives each argument's example and the names of its dynamic axes; `owner` holds the weights."""
-    with _lean_exporter(), torch.no_grad():
-        program = torch.onnx.export(
-            _Traced(function, owner).eval(),
-            ([example for example, _ in inputs.values()],),
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_shapes=([dict.fromkeys(axes, Dim.DYNAMIC) or None for _, axes in inputs.values()],),
-            opset_version=OPSET,
-            dynamo=True,
-            optimize=False,  # onnxscript 0.7's rewriter can give two constants one name
-            verbose=False,
-        )
+    exporter_log = logging.getLogger("torch.onnx")
+    level = exporter_log.level
+    exporter_log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")  # about the exporter's own internals
+            program = torch.onnx.export(
+                _Traced(function, owner).eval(),
+                ([example for example, _ in inputs.values()],),
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_shapes=([dict.fromkeys(axes, Dim.DYNAMIC) or None for _, axes in inputs.values()],),
+                opset_version=OPSET,
+                dynamo=True,
+                optimize=False,  # onnxscript 0.7's rewriter can give two constants one name
+                verbose=False,
+            )
+    finally:
+        exporter_log.setLevel(level)
     assert program is not None
     onnxscript.optimizer.fold_constants(program.model, onnx_shape_inference=False)  # also removes sequences
     onnxscript.optimizer.remove_unused_nodes(program.model)

@@ -11,7 +11,7 @@ from ..accuracy import METRICS
 from .sweep import Point, Sweep
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # safe for colour blindness
-_MARKERS = {"fp32": "o", "fp16": "s", "int8": "^", "bf16": "D"}
+_MARKERS = {"fp32": "o", "fp16": "s", "int8": "^"}
 
 
 def _png(figure: Figure) -> bytes:
