@@ -7,6 +7,9 @@ import onnxruntime
 import pytest
 import timm
 import torch
+from diffdet.engine.graphs.editing import load
+from diffdet.engine.graphs.half import cast_to_half
+from diffdet.engine.graphs.lowering import lower_backbone
 from diffdet.export.graphs import export_backbone
 from diffdet.models.backbones.steerable import _e2cnn_basis
 from diffdet.models.backbones.swin import Swin
@@ -14,7 +17,7 @@ from diffdet.models.families import build_model
 from diffdet.models.inference import fold_norms
 from diffdet.models.spec import BASELINE, DIFFUSIONDET, FIVE_LEVELS, PUBLISHED
 from diffdet.models.upstream import container, tensors
-from recordings import assert_map, canvas_of, compile_in_fp16
+from recordings import assert_map, canvas_of, compile_for_4000_boxes
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +55,8 @@ def test_maps_in_pytorch_and_onnx_and_compiled_by_tensorrt(name, shared, make_ch
         image, size = torch.randint(256, (*shape, 3), dtype=torch.uint8), torch.full((shape[0], 2), 300.0)
         (exported,) = session.run(["p2"], {"image": image.numpy(), "size": size.numpy()})
         np.testing.assert_allclose(exported, model.encode(image, size)["p2"], atol=1e-3)
-    assert len(compile_in_fp16(graph)) > len(graph) / 3
+    cast_to_half(in_half := load(graph), model.levels)
+    assert len(compile_for_4000_boxes(lower_backbone(in_half))) > len(graph) / 3
 
 
 def test_the_basis_expansion_and_e2cnns_basis(shared, make_checkpoint):
