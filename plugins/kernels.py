@@ -87,10 +87,10 @@ class RoiAlign(Kernel):
         return kernel
 
     def launches(self) -> list[Launch]:
+        self._require(1 <= self.bins <= 64, "bins must be 1 to 64")
         levels = self.levels[: self.level_count]
         aligned = all(address % 16 == 0 for address in (self.output, *(level.data for level in levels)))
         by_fields = aligned and self.channels % _FIELD == 0
-        self._require(1 <= self.bins <= 64, "bins must be 1 to 64")
         self._require(self.orientations == 1 or by_fields, "RiRoIAlign needs 8 n channels at 16-byte addresses")
         self._require(levels[0].height * levels[0].width * self.channels <= _INT_MAX, "a level is too large")
         items = self.bins**2 * self.channels // (_FIELD if by_fields else 1)

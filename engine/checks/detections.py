@@ -39,12 +39,12 @@ def dithered(image: np.ndarray) -> np.ndarray:
 
 
 def _gaps(found: Detections, other: Detections, floor: float) -> np.ndarray:
-    """For each confident detection, 1 - IoU and the score difference to its nearest twin: (n, 2)."""
+    """For each confident detection, 1 - IoU and the score difference to its nearest counterpart: (n, 2)."""
     found, gaps = found.above(floor), [np.zeros((0, 2))]
     for label in np.unique(found.labels):
-        own, twins = found.labels == label, other.labels == label
-        index, overlap = nearest(found.boxes[own], other.boxes[twins])
-        scores = np.where(overlap > 0, np.append(other.scores[twins], 0)[index], 0)
+        own, same_class = found.labels == label, other.labels == label
+        index, overlap = nearest(found.boxes[own], other.boxes[same_class])
+        scores = np.where(overlap > 0, np.append(other.scores[same_class], 0)[index], 0)
         gaps.append(np.column_stack([1 - overlap, abs(found.scores[own] - scores)]))
     return np.vstack(gaps)
 

@@ -72,7 +72,7 @@ def test_riroialign_gives_the_same_features_when_image_and_box_turn_together(qua
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 3e-3)])
-def test_the_riroialign_kernel_equals_the_operator(library, dtype, tolerance):
+def test_the_riroialign_kernel_equals_the_operator(simulated_kernels, dtype, tolerance):
     spec = PoolSpec(strides=(4, 8), finest=20, orientations=8)
     maps = [torch.randn(2, n, n, 24).to(dtype) for n in (50, 25)]
     boxes = torch.tensor(random_boxes(np.random.default_rng(0), 2, 40))
