@@ -19,7 +19,7 @@ from onnx import TensorProto, numpy_helper
 from support import assert_refused, peak_mb, replace_file, write_dataset
 
 SCENE, SHIPS = radar_scene(256, 256, 99)
-CHANNELS = 64  # inside the block that `stretch` changes
+CHANNELS = 128  # inside the block that `stretch` changes
 
 
 @pytest.fixture(scope="module")
