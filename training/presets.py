@@ -81,7 +81,7 @@ _SMALL = ModelSpec(
     renewal=0.0,  # a renewed box would only start from the same conditional box again
     steps=2,
     boxes=200,
-    ensemble="last",  # pooled, each further step would add its own false alarms
+    ensemble="last",  # pooled, every step's false alarms would stay
     nms=0.2,
     cross_class_nms=0.5,
     resize=Resize(enlarge=False, tile=640),
