@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 from diffdet.engine.backends.interface import Shape
-from diffdet.engine.backends.tensorrt import builder, execution, library, store
+from diffdet.engine.backends.tensorrt import builder, execution, library, runner, store
 from diffdet.engine.graphs.editing import parse, serialise
 from diffdet.engine.graphs.half import round_each_node
 from diffdet.engine.graphs.layout import drop_output_transposes
@@ -206,7 +206,7 @@ def install(monkeypatch, rtx=False):
         Runtime=lambda logger: SimpleNamespace(deserialize_cuda_engine=EngineDouble),
     )
     double = library.Library(module, rtx)
-    for user in (builder, execution, library, store):
+    for user in (builder, execution, library, runner, store):
         monkeypatch.setattr(user, "library", lambda: double)
     monkeypatch.setattr(builder, "compile_graph", compile_graph_double)
     monkeypatch.setattr(library.plugin, "tensorrt_major", lambda: None)

@@ -24,14 +24,14 @@ def _succeeded(result: bool, action: str) -> None:
 class LoadedEngines:
     """The backbone and one of the two heads, and the activation memory that all their contexts share."""
 
-    def __init__(self, stored: Engines, device: DriverDevice, fused: bool) -> None:
+    def __init__(self, stored: Engines, device: DriverDevice, contexts: Contexts, fused: bool) -> None:
         trt = library()
         if stored.record.route == PLUGIN:
             trt.load_plugin()
         self.device, self.record = device, stored.record
         self.head = stored.record.fused_head if fused else stored.record.head
         # Python drops these three in this order, which is the one that TensorRT needs.
-        self.contexts = Contexts(trt, stored.record.stem)
+        self.contexts = contexts
         self.engines = {}
         self._runtime = trt.module.Runtime(trt.logger)
         for name in ("backbone", *(part for part in self.head if isinstance(part, str))):
@@ -58,7 +58,8 @@ class _BoundEngine:
 
     def __init__(self, loaded: LoadedEngines, name: str, tensors: Mapping[str, Buffer]) -> None:
         engine = loaded.engines[name]
-        self._context = context = loaded.contexts.create(engine)
+        context, config = loaded.contexts.create(engine)
+        self._context, self._config = context, config
         self._loaded, self._name = loaded, name
         _succeeded(context is not None, f"create a context for the engine {name}")
         context.set_device_memory(loaded.scratch.address, loaded.scratch.nbytes)

@@ -133,7 +133,6 @@ class Contexts:
         self._trt = trt
         self._file = f"rtx-runtime/{digest(f'{key} {driver.gpu_name()}'.encode())[:16]}.cache"
         self._cache: Any = None
-        self._configs: dict[int, Any] = {}
         self._unsaved = False
 
     def _runtime_config(self, engine: Any) -> Any:
@@ -148,14 +147,14 @@ class Contexts:
         config.set_runtime_cache(self._cache)
         return config
 
-    def create(self, engine: Any) -> Any:
-        """None if TensorRT fails. This object must outlive the context."""
+    def create(self, engine: Any) -> tuple[Any, object]:
+        """A context, or None if TensorRT fails; and its configuration, which must outlive it as this object must."""
         if not self._trt.rtx:
-            return engine.create_execution_context(self._trt.module.ExecutionContextAllocationStrategy.USER_MANAGED)
-        if id(engine) not in self._configs:
-            self._configs[id(engine)] = self._runtime_config(engine)
+            strategy = self._trt.module.ExecutionContextAllocationStrategy.USER_MANAGED
+            return engine.create_execution_context(strategy), None
+        config = self._runtime_config(engine)
         self._unsaved = True
-        return engine.create_execution_context(self._configs[id(engine)])
+        return engine.create_execution_context(config), config
 
     def save(self) -> None:
         if self._unsaved:

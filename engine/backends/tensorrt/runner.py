@@ -8,6 +8,7 @@ from ...cuda.bindings_calls import BindingsCalls
 from ...cuda.driver_device import DriverDevice
 from ..interface import Backend, Graphs, Shape
 from .execution import EngineGraphs, LoadedEngines
+from .library import Contexts, library
 from .store import Engines, Profile, Record, building
 
 
@@ -61,19 +62,20 @@ class TensorRtBackend(Backend):
         with building(self._bundle):
             stored = self._find(shape, base)
             self._unload()
+            contexts = Contexts(library(), stored.record.stem)
             fused = stored.record.checked_on.get(self.device)
             if fused is None:
-                fused = self._try_out(stored)
+                fused = self._try_out(stored, contexts)
                 stored.mark_checked(self.device, fused)
             self.fused = fused and tuning.fusing_is_allowed()
-            self._loaded = LoadedEngines(stored, self.cuda, self.fused)
+            self._loaded = LoadedEngines(stored, self.cuda, contexts, self.fused)
         self.batch = stored.record.profile.batch
         return self._loaded
 
-    def _try_out(self, stored: Engines) -> bool:
+    def _try_out(self, stored: Engines, contexts: Contexts) -> bool:
         """Refuse engines that fail the probe on this GPU, and say whether the fused ones serve it better."""
         choices = [False, True] if stored.record.fused_head and tuning.fusing_is_allowed() else [False]
-        loaded = {fused: LoadedEngines(stored, self.cuda, fused) for fused in choices}
+        loaded = {fused: LoadedEngines(stored, self.cuda, contexts, fused) for fused in choices}
         expected = Variant(self._bundle, self.precision).probe_errors
         subject, profile = f"the {self.precision} engine on {self.device}", stored.record.profile
 
