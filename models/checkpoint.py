@@ -16,7 +16,8 @@ from .families import build_model
 from .spec import ModelSpec
 from .upstream.container import is_pytorch
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 differs only in lacking fields of the specification, whose defaults are what its models did."""
 WEIGHTS_FILE = "model.safetensors"
 _TRAINER = "trainer."
 
@@ -44,7 +45,7 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})["diffdet"])
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            if header["format"] != FORMAT:
+            if header["format"] not in (1, FORMAT):
                 raise DiffdetError(f"{path} has checkpoint format {header['format']}; upgrade diffdet to read it")
             model = build_model(ModelSpec.from_dict(header["spec"]))
             trainer = {
