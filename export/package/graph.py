@@ -25,6 +25,7 @@ from ...engine.sampling import denoise
 from ...engine.settings import Settings
 from ...errors import DiffdetError, check_whole
 from ...geometry.resize import STRIDE
+from .biases import separate_biases
 from .selection import MAX_TOP_K, detections
 from .tracer import Traced, Tracer
 
@@ -175,6 +176,8 @@ def _lowered(variant: Variant, pooling: str) -> dict[str, ir.Model]:
         return parts
     parts = at_precision(variant.graphs(), variant.precision, variant.wide)
     lower_backbone(parts["backbone"])
+    for part in parts.values():
+        separate_biases(part)
     if pooling == STANDARD and variant.precision == "fp32":
         use_standard_operators(parts["head"])  # CPUs run this file too, and `lower_head` would slow their pooling
     else:

@@ -40,7 +40,9 @@ def test_form_of_the_result(detector):
     assert found.boxes.dtype == np.float32 and found.corners.shape == (len(found), 4, 2)
     assert (np.diff(found.scores) <= 0).all() and found.scores[-1] < 0.3
     assert (found.boxes[:, 2] >= found.boxes[:, 3]).all() and (abs(found.boxes[:, 4]) <= math.pi / 2).all()
-    np.testing.assert_array_equal(detector(SCENE, steps=2).boxes, found.boxes[found.scores >= 0.3])
+    np.testing.assert_array_equal(
+        detector(SCENE, steps=2).boxes, found.boxes[found.scores >= detector.settings().score]
+    )
 
 
 def test_seeded_by_default_and_unaffected_by_what_ran_before(detector):

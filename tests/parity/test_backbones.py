@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from diffdet.engine.graphs.editing import load
+from diffdet.engine.graphs import editing
 from diffdet.engine.graphs.half import cast_to_half
 from diffdet.engine.graphs.lowering import lower_backbone
 from diffdet.export.graphs import export_backbone
@@ -55,7 +55,7 @@ def test_maps_in_pytorch_and_onnx_and_compiled_by_tensorrt(name, shared, make_ch
         image, size = torch.randint(256, (*shape, 3), dtype=torch.uint8), torch.full((shape[0], 2), 300.0)
         (exported,) = session.run(["p2"], {"image": image.numpy(), "size": size.numpy()})
         np.testing.assert_allclose(exported, model.encode(image, size)["p2"], atol=1e-3)
-    cast_to_half(in_half := load(graph), model.levels)
+    cast_to_half(in_half := editing.load(graph), model.levels)
     assert len(compile_for_4000_boxes(lower_backbone(in_half))) > len(graph) / 3
 
 
