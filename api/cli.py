@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import re
+import shlex
 import signal
 import sys
 import threading
@@ -112,7 +113,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        args = build_parser().parse_args(argv)
+        words = sys.argv[1:] if argv is None else argv
+        args = build_parser().parse_args(words)
+        args.command_line = shlex.join(["diffdet", *map(without_passwords, words)])
         with _stopping_cleanly():
             return args.run(args) or 0
     except BrokenPipeError:

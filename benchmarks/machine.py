@@ -36,6 +36,13 @@ def jetson(root: Path = Path("/")) -> dict[str, object] | None:
     }
 
 
+def usable_cores() -> int:
+    """The cores that this process may run on, which `taskset` or a container may have narrowed."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def describe() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
