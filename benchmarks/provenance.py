@@ -1,6 +1,5 @@
 """What a measurement must record so that someone else can repeat it."""
 
-import os
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -93,6 +92,6 @@ def _onnxruntime_threads() -> int | None:
         return None
     graph = _one_node_graph()
     sessions = [Session(graph)]  # the first in a process may start other threads too
-    before = set(os.listdir(tasks))
+    before = set(tasks.iterdir())
     sessions.append(Session(graph))
-    return len(set(os.listdir(tasks)) - before) + 1  # the caller's thread works too
+    return len(set(tasks.iterdir()) - before) + 1  # the caller's thread works too
