@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -15,7 +16,7 @@ COLUMN_INCHES, PAGE_INCHES = 3.25, 6.875  # of CVPR's template
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p", "h")
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 8,
     "legend.fontsize": 7,
     "legend.frameon": False,
