@@ -1,9 +1,9 @@
 """Average precision of detections against labelled images."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,13 @@ from ..data.progress import progress
 from ..data.results import Detections
 from ..engine.detector import Detector
 from ..errors import DiffdetError
+from ..geometry.average_precision import FALSE_ALARM, HIT, IGNORED, assign, average_precision, nearest
 from ..geometry.boxes import from_hulls, hulls
-from ..geometry.precision import FALSE_ALARM, HIT, IGNORED, average_precision, judge
 
 THRESHOLDS = np.arange(50, 100, 5) / 100
 METRICS = {"ap50": "AP50", "ap75": "AP75", "map": "mAP"}
-_SCORES = np.arange(1, 100) / 100  # the thresholds that `best_score` tries
+COLUMNS = {"ap50": slice(0, 1), "ap75": slice(5, 6), "map": slice(None)}  # the THRESHOLDS that each metric averages
+SCORES = tuple(step / 100 for step in range(1, 100))  # the score thresholds that are tried
 _SMOOTHING = 0.04  # of a score: F1 on a few hundred objects is too jagged to take its very peak
 
 
@@ -48,12 +49,20 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Counts:
-    """Detections at one score threshold, judged at an IoU of 0.5."""
+    """Detections at one score threshold, matched at an IoU of 0.5."""
 
     score: float
     objects: int
     hits: int
     false_alarms: int
+
+    @property
+    def precision(self) -> float:
+        return self.hits / max(1, self.hits + self.false_alarms)
+
+    @property
+    def recall(self) -> float:
+        return self.hits / max(1, self.objects)
 
     @property
     def f1(self) -> float:
@@ -101,56 +110,121 @@ def upright(samples: Sequence[Sample]) -> list[Sample]:
     return [replace(sample.as_upright(), upright=np.zeros_like(sample.upright)) for sample in samples]
 
 
-class Scorer:
-    """Judges images one at a time, and keeps only the verdicts. Difficult objects are ignored.
+class Matches(NamedTuple):
+    """Detections after matching, which is all that AP needs of them."""
 
-    An upright label says nothing of its object's angle, so its class is judged by upright hulls in that image.
+    images: np.ndarray  # (n,) the index of each one's image
+    labels: np.ndarray  # (n,)
+    scores: np.ndarray  # (n,)
+    outcomes: np.ndarray  # (n, len(THRESHOLDS)): HIT, FALSE_ALARM or IGNORED
+
+
+def comparable_boxes(sample: Sample, found: Detections) -> tuple[np.ndarray, np.ndarray]:
+    """Return the boxes of the detections and of the objects, as they are to be overlapped.
+
+    An upright label says nothing of its object's angle, so in that image its class is compared by upright hulls.
+    """
+    if not sample.upright.any():
+        return found.boxes, sample.boxes
+    labels = sample.labels(found.classes)
+
+    def straighten(boxes: np.ndarray, box_labels: np.ndarray) -> np.ndarray:
+        return np.where(np.isin(box_labels, labels[sample.upright])[:, None], from_hulls(hulls(boxes)), boxes)
+
+    return straighten(found.boxes, found.labels), straighten(sample.boxes, labels)
+
+
+class Scorer:
+    """Matches detections to labels one image at a time, and keeps only the outcomes. Difficult objects are ignored.
+
+    With `areas`, a range in square pixels, objects and false alarms of other sizes are ignored too, as in COCO.
     """
 
-    def __init__(self, classes: tuple[str, ...]) -> None:
-        self._classes, self._objects, self._by_hulls = classes, np.zeros(len(classes), int), 0
-        self._judged: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+    def __init__(self, classes: tuple[str, ...], areas: tuple[float, float] = (0, np.inf)) -> None:
+        self.classes = classes
+        self.images = 0
+        self._areas = areas
+        self._by_hulls = 0
+        self._object_labels: list[np.ndarray] = []  # for each image
+        self._matches: list[Matches] = []
+        self._by_class: list[Matches] | None = None
+
+    def _other_size(self, areas: np.ndarray) -> np.ndarray:
+        return (areas < self._areas[0]) | (areas >= self._areas[1])
 
     def add(self, sample: Sample, found: Detections) -> None:
-        labels, exhaustive = sample.labels(self._classes), sample.exhaustive(self._classes)
-        scored = (labels >= 0) & ~sample.difficult
-        self._objects += np.bincount(labels[scored], minlength=len(self._classes))
-        self._by_hulls += int((scored & sample.upright).sum())
-        for label in np.unique(found.labels):
-            own, true = found.labels == label, labels == label
-            boxes, objects = found.boxes[own], sample.boxes[true]
-            if sample.upright[true].any():
-                boxes, objects = from_hulls(hulls(boxes)), from_hulls(hulls(objects))
-            verdicts = judge(boxes, objects, sample.difficult[true], THRESHOLDS)
-            if not exhaustive[label]:  # LVIS's rule: it may be an object that nobody was asked to label
-                verdicts[verdicts == FALSE_ALARM] = IGNORED
-            self._judged[label].append((found.scores[own], verdicts))
+        """Match the next image."""
+        labels = sample.labels(self.classes)
+        areas = sample.boxes[:, 2:4].prod(1) if sample.areas is None else sample.areas
+        ignored = sample.difficult | self._other_size(areas)
+        scored = (labels >= 0) & ~ignored
+        index, overlap = nearest(*comparable_boxes(sample, found), (found.labels, labels))
+        outcomes = assign(index, overlap, ignored, THRESHOLDS)
+        # LVIS's rule: where a class is not labelled exhaustively, a stray detection may be a real object.
+        excused = ~sample.exhaustive(self.classes)[found.labels] | self._other_size(found.boxes[:, 2:4].prod(1))
+        outcomes[(outcomes == FALSE_ALARM) & excused] = IGNORED
 
-    def _verdicts(self, label: int) -> tuple[np.ndarray, np.ndarray]:
-        """One class's scores (n,), and its verdicts (thresholds, n)."""
-        judged = self._judged[label] or [(np.zeros(0), np.zeros((len(THRESHOLDS), 0)))]
-        scores, verdicts = zip(*judged, strict=True)
-        return np.hstack(scores), np.hstack(verdicts)
+        images = np.full(len(found), self.images, np.int32)
+        self._matches.append(Matches(images, found.labels.astype(np.int32), found.scores.copy(), outcomes.T))
+        self._object_labels.append(labels[scored])
+        self._by_hulls += int((scored & sample.upright).sum())
+        self._by_class = None
+        self.images += 1
+
+    def matches(self) -> list[Matches]:
+        """Return each class's matches over all images, best first."""
+        if self._by_class is None:
+            joined = Matches(*map(np.concatenate, zip(*self._matches, strict=True)))
+            order = np.lexsort((-joined.scores, joined.labels))
+            starts = np.searchsorted(joined.labels[order], np.arange(1, len(self.classes)))
+            self._by_class = [Matches(*(column[rows] for column in joined)) for rows in np.split(order, starts)]
+            self._matches = list(self._by_class)  # so that only one copy is kept
+        return self._by_class
+
+    def objects(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the image index and the label of every object that counts."""
+        counts = [len(labels) for labels in self._object_labels]
+        return np.repeat(np.arange(self.images), counts), np.concatenate(self._object_labels)
+
+    def _objects_by_class(self) -> list[int]:
+        return np.bincount(self.objects()[1], minlength=len(self.classes)).tolist()
 
     def result(self, rule: str = "area") -> Accuracy:
-        scored = {}
-        for label in np.flatnonzero(self._objects).tolist():
-            (scores, verdicts), count = self._verdicts(label), int(self._objects[label])
-            each = [100 * average_precision(scores, row, count, rule) for row in verdicts]
-            scored[self._classes[label]] = ClassAccuracy(count, each[0], each[5], float(np.mean(each)))
-        return Accuracy(rule, scored, self._by_hulls)
+        """Return the AP of each class that has objects, under one of `RULES`."""
+        classes = {}
+        for name, count, matches in zip(self.classes, self._objects_by_class(), self.matches(), strict=True):
+            if count:
+                ap = [100 * average_precision(matches.scores, column, count, rule) for column in matches.outcomes.T]
+                classes[name] = ClassAccuracy(count, **{key: float(np.mean(ap[at])) for key, at in COLUMNS.items()})
+        return Accuracy(rule, classes, self._by_hulls)
+
+    def curve(self, scores: Sequence[float] = SCORES, name: str | None = None) -> list[Counts]:
+        """Return the counts at each score threshold, for the named class or for all.
+
+        A detection of a class that the dataset lacks is a false alarm.
+        """
+        objects, hits, false_alarms = 0, np.zeros(len(scores), int), np.zeros(len(scores), int)
+        for class_name, count, matches in zip(self.classes, self._objects_by_class(), self.matches(), strict=True):
+            if name is not None and class_name != name:
+                continue
+            objects += count
+            negated = -np.asarray(scores, matches.scores.dtype)
+            hits += np.searchsorted(-matches.scores[matches.outcomes[:, 0] == HIT], negated, "right")
+            false_alarms += np.searchsorted(-matches.scores[matches.outcomes[:, 0] == FALSE_ALARM], negated, "right")
+        rows = zip(scores, hits.tolist(), false_alarms.tolist(), strict=True)
+        return [Counts(score, objects, found, wrong) for score, found, wrong in rows]
 
     def counts(self, score: float) -> Counts:
-        """Over all classes, so a detection of one that the dataset lacks is a false alarm."""
-        judged = [self._verdicts(label) for label in range(len(self._classes))]
-        kept = np.hstack([verdicts[0, scores >= score] for scores, verdicts in judged])
-        return Counts(score, int(self._objects.sum()), int((kept == HIT).sum()), int((kept == FALSE_ALARM).sum()))
+        """Return the hits and false alarms of all classes at one score threshold."""
+        return self.curve([score])[0]
 
     def best_score(self) -> float | None:
-        """The threshold with the best F1, or None if nothing was found."""
-        f1 = np.array([self.counts(score).f1 for score in _SCORES])
-        weights = np.exp(-(((_SCORES[:, None] - _SCORES) / _SMOOTHING) ** 2) / 2)
-        return float(_SCORES[(weights @ f1 / weights.sum(1)).argmax()]) if f1.any() else None
+        """Return the threshold with the best smoothed F1, or None if nothing was found."""
+        f1 = np.array([counts.f1 for counts in self.curve()])
+        if not f1.any():
+            return None
+        weights = np.exp(-((np.subtract.outer(SCORES, SCORES) / _SMOOTHING) ** 2) / 2)
+        return SCORES[(weights @ f1 / weights.sum(1)).argmax()]
 
 
 def judge_all(samples: Sequence[Sample], results: Sequence[Detections]) -> Scorer:

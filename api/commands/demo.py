@@ -22,7 +22,7 @@ def run(args: Namespace) -> None:
     from ..data.labels.sample import Labelled, Sample
     from ..data.ownership import Owner
     from ..data.simulation import radar_scene
-    from ..geometry.precision import HIT, judge
+    from ..geometry.average_precision import HIT, match
 
     owner = Owner("demo")
     owner.check(*(args.out / name for name in ("scene.png", "steps.png", "detections.json", *files.NAMES)))
@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
     print(f"A simulated radar scene with {len(ships)} ships (not real imagery); {detector}")
     panels = {"simulated scene": image}
     for number, found in enumerate(steps, 1):
-        hits = (judge(found.boxes, ships, np.zeros(len(ships), bool), 0.5) == HIT).sum()
+        hits = (match(found.boxes, ships, np.zeros(len(ships), bool), 0.5) == HIT).sum()
         print(f"step {number}: {hits} of {len(ships)} ships found, {len(found) - hits} other detections")
         panels[f"simulated scene, step {number}"] = annotate(image, found)
     owner.write_bytes(args.out / "scene.png", encode(panels.pop("simulated scene"), ".png"))

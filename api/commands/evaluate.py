@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from ..benchmarks import accuracy
     from ..data.ownership import Owner
-    from ..geometry.precision import RULES
+    from ..geometry.average_precision import RULES
 
     samples = options.read_samples(args.dataset, args)
     owner = Owner("eval")

@@ -163,5 +163,6 @@ def read(path: Path, request: Request) -> list[Sample]:
             with naming(place):
                 annotations.append(_annotation(place, record, coco.classes[record["category_id"]], shape))
         sample = make_sample(image, shape, annotations)
-        samples.append(replace(sample, exhaustive_classes=_exhaustive_classes(coco, entry, sample)))
+        exhaustive = _exhaustive_classes(coco, entry, sample)
+        samples.append(replace(sample, exhaustive_classes=exhaustive, image_id=entry["id"], class_ids=coco.classes))
     return samples

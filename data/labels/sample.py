@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -44,6 +44,10 @@ class Sample:
     """In LVIS, the `class_key` of each class that has no unlabelled object here. None stands for all classes."""
     hulls: np.ndarray | None = None
     """(n, 4): each object's left, top, right and bottom. A mask's are tighter than those of its oriented box."""
+    image_id: int | str | None = None
+    """In a COCO file, the id by which result files refer to this image."""
+    class_ids: Mapping[int, str] | None = None
+    """In a COCO or YOLO dataset, the class that each number stands for. A dataset's samples share it."""
 
     def __post_init__(self) -> None:
         if not len(self.upright):

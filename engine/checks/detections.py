@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...data.results import Detections
-from ...geometry.precision import nearest
+from ...geometry.average_precision import nearest
 
 _CONFIDENT = 0.3
 _FEWEST = 20  # detections judged; the threshold falls until there are as many

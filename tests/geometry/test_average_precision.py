@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from diffdet.geometry.precision import FALSE_ALARM, HIT, IGNORED, average_precision, judge
+from diffdet.geometry.average_precision import FALSE_ALARM, HIT, IGNORED, average_precision, match
 
 
 def test_verdicts():
     objects = np.array([[10, 10, 8, 8, 0], [50, 50, 8, 8, 0]], float)
     found = np.array([objects[0], objects[0], objects[1], objects[1], [90, 90, 8, 8, 0]])
-    verdicts = judge(found, objects, np.array([False, True]), 0.5)
+    verdicts = match(found, objects, np.array([False, True]), 0.5)
     assert verdicts.tolist() == [HIT, FALSE_ALARM, IGNORED, IGNORED, FALSE_ALARM]
 
 
@@ -29,6 +29,6 @@ def test_recorded_average_precision(ops, label, threshold, rule):
             objects = objects[:0]  # upstream forgets the objects of an image that has only difficult ones
         own = own[np.argsort(-own[:, 7])]
         scores.append(own[:, 7])
-        verdicts.append(judge(own[:, 2:7], objects[:, 3:], objects[:, 2] > 0, threshold))
+        verdicts.append(match(own[:, 2:7], objects[:, 3:], objects[:, 2] > 0, threshold))
     got = average_precision(np.concatenate(scores), np.concatenate(verdicts), (truth[:, 2] == 0).sum(), rule)
     assert got == pytest.approx(ops[f"map_{rule.replace('-', '')}_{threshold}_ap"][label], abs=1e-6)

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+from diffdet.benchmarks import bootstrap
+from diffdet.benchmarks.accuracy import METRICS, judge_all
+from diffdet.benchmarks.bootstrap import resample
+from synthetic_detector import detect, labelled_images
+
+
+@pytest.mark.parametrize("rule", ["area", "11-point"])
+def test_weighting_images_equals_scoring_the_drawn_images_again(rule, monkeypatch):
+    monkeypatch.setattr(bootstrap, "_BLOCK", 100)
+    rng = np.random.default_rng(0)
+    samples = labelled_images(rng, 6, objects=3, difficult=0.2)
+    results = detect(rng, samples)
+    values = resample([judge_all(samples, results)], rule, resamples=12).values
+    for row, counts in zip(values, bootstrap._draw_counts(6, 12, seed=0), strict=True):
+        drawn = np.repeat(np.arange(6), counts)
+        mean = judge_all([samples[i] for i in drawn], [results[i] for i in drawn]).result(rule).mean
+        assert np.nanmean(row, 0) == pytest.approx([getattr(mean, metric) for metric in METRICS])
+
+
+def test_pairing_shows_a_difference_that_the_separate_intervals_hide():
+    rng = np.random.default_rng(1)
+    samples = labelled_images(rng, 60)
+    results = detect(rng, samples)
+    worse = [found[1:] if number % 4 == 0 else found for number, found in enumerate(results)]
+    first, second = (resample([judge_all(samples, each)]) for each in (results, worse))
+    assert first.interval("ap50").low < second.interval("ap50").high
+    assert (first - second).interval("ap50").excludes_zero
+    assert (first - first).interval("map", "a") == (0, 0, 0)
+    with pytest.raises(ValueError, match="same images"):
+        first - resample([judge_all(samples[:9], results[:9])])
+
+
+def test_seeds_that_disagree_widen_the_interval():
+    rng = np.random.default_rng(2)
+    samples = labelled_images(rng, 30)
+    good, bad = (judge_all(samples, detect(rng, samples, recall=recall)) for recall in (0.95, 0.4))
+    both = resample([good, bad]).interval("ap50")
+    assert both.value == pytest.approx((good.result().mean.ap50 + bad.result().mean.ap50) / 2)
+    assert both.low < bad.result().mean.ap50 and both.high > good.result().mean.ap50
