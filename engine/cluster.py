@@ -18,7 +18,7 @@ from ..data.results import Detections
 from ..data.scenes import Scene
 from ..data.sources import absolute
 from ..errors import DiffdetError, first_line
-from .bundle import Bundle
+from .bundle import open_model
 from .cuda import driver
 from .detector import Detector, Result, only_variant
 from .settings import Options, Settings
@@ -41,9 +41,10 @@ class _Model(NamedTuple):
 def _open(model: _Model) -> Detector:
     if model.gpus:  # before this process first calls CUDA
         os.environ["CUDA_VISIBLE_DEVICES"] = model.gpus[int(get_worker().name) % len(model.gpus)]
-    if Bundle.open(model.path).manifest.graphs != model.graphs:
+    bundle = open_model(model.path)
+    if bundle.manifest.graphs != model.graphs:
         raise DiffdetError("a worker has another model; install the same diffdet, and share the bundle's folder")
-    return Detector(model.path, model.backend, model.precision)
+    return Detector(bundle, model.backend, model.precision)
 
 
 def _detector(model: _Model) -> Detector:
@@ -104,7 +105,7 @@ class Cluster:
     """Streams files as a `Detector` does. `workers` is a scheduler's address, or a number of local processes."""
 
     def __init__(self, workers: int | str, model: Path | None, backend: str | None, precision: str | None) -> None:
-        self._manifest = Bundle.open(model).manifest
+        self._manifest = open_model(model).manifest
         self.classes = self._manifest.classes
         with ExitStack() as stack:
             target = stack.enter_context(self._start(workers)) if isinstance(workers, int) else workers

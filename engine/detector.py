@@ -4,7 +4,6 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from typing_extensions import Unpack
@@ -14,8 +13,8 @@ from ..data.results import Detections, FrameResult
 from ..errors import DiffdetError, check_whole
 from . import video as videos
 from .backends.interface import Backend
-from .backends.selection import best_backend, open_backend
-from .bundle import Bundle
+from .backends.selection import default_backend, open_backend
+from .bundle import ModelSource, open_model
 from .cuda.capture import outside_capture
 from .cuda.sampler import CapturingSampler
 from .deadline import Deadline
@@ -42,26 +41,25 @@ def only_variant(results: Iterable[tuple[Image, list[Detections] | DiffdetError]
 
 
 class Detector:
-    """A bundle on one back end. Calls from several threads take turns. For their keywords, see `Options`.
+    """A model on one back end. Calls from several threads take turns. For their keywords, see `Options`.
 
     Args:
-        model: a bundle's folder; by default the built-in model.
+        model: a bundle's folder; by default the built-in model. A training run's folder, a .safetensors file
+            or a `diffdet.models.base.Model`, which is copied, runs without an export on the back end "torch".
         backend: "tensorrt", "torch", "onnxruntime", "openvino" or "simulator"; by default the first that can run.
         precision: "fp32", "fp16", "bf16" or "int8"; by default the bundle's, else FP16 on a GPU and FP32 on a CPU.
     """
 
-    def __init__(
-        self, model: str | Path | None = None, backend: str | None = None, precision: str | None = None
-    ) -> None:
-        self._bundle = Bundle.open(model)
-        manifest = self._bundle.manifest
+    def __init__(self, model: ModelSource = None, backend: str | None = None, precision: str | None = None) -> None:
+        self.bundle = open_model(model)
+        manifest = self.bundle.manifest
         self.family, self.classes = manifest.family, manifest.classes
-        self.backend = backend or best_backend()
+        self.backend = backend or default_backend(self.bundle)
         self._open(precision or manifest.precisions.get(self.backend))
-        log.debug("opened %s: %s", self._bundle.path, self)
+        log.debug("opened %s: %s", self.bundle.path, self)
 
     def _open(self, precision: str | None) -> None:
-        backend = open_backend(self._bundle, self.backend, precision)
+        backend = open_backend(self.bundle, self.backend, precision)
         self.precision, self.device = backend.precision, backend.device
         self._sampler = sampler_for(backend)
         weakref.finalize(self, outside_capture, self._sampler.close)
@@ -91,7 +89,7 @@ class Detector:
 
     def settings(self, **options: Unpack[Options]) -> Settings:
         """Check the options that every way of detecting takes, and fill in the bundle's defaults."""
-        return Settings.of(self._bundle.manifest, options)
+        return Settings.of(self.bundle.manifest, options)
 
     def runner(self, settings: Settings, batch: int | None = None) -> TileRunner:
         """What takes images through their tiles to this detector."""

@@ -28,6 +28,8 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.nd
         chosen.append(step * len(pairs) + passed[np.argsort(-pairs[passed], kind="stable")[:count]])
     pair = np.concatenate(chosen)
     rows = np.column_stack([boxes.reshape(-1, 5)[pair // classes], flat.ravel()[pair], pair % classes])
+    if settings.manifest.nms >= 1:  # no IoU exceeds it
+        return rows[np.argsort(-rows[:, 5], kind="stable")].astype(np.float32)
     return rows[nms(rows[:, :5], rows[:, 5], settings.manifest.nms, rows[:, 6])].astype(np.float32)
 
 

@@ -31,7 +31,10 @@ class Options(TypedDict, total=False):
     steps: int | None
     """DDIM steps; by default the bundle's."""
     boxes: int | None
-    """Noisy boxes per image or tile; by default the bundle's, and more for a large or crowded image."""
+    """Noisy boxes per image or tile; by default the bundle's, and more for a large or crowded image.
+
+    A model with learnt boxes, such as Sparse R-CNN, takes only its own number.
+    """
     seed: int | None
     """Of the noise, which is the same for every image; by default 0."""
     score: float | None
@@ -96,7 +99,7 @@ def _labels_of(wanted: Any, classes: tuple[str, ...]) -> tuple[int, ...]:
 def boxes_for(manifest: Manifest, canvas: tuple[int, int]) -> int:
     """The default boxes on a canvas (h, w): the bundle's for each tile's worth of area, so only a few counts occur."""
     rule = manifest.resize
-    if manifest.fixed_boxes or not rule.tile:
+    if not manifest.boxes_follow_image or not rule.tile:
         return manifest.boxes
     tiles = max(1, round(canvas[0] * canvas[1] / rule.tile_side**2))
     return min(MAX_BOXES, manifest.boxes * tiles)
@@ -129,6 +132,8 @@ class Settings:
         for name in chosen.keys() & {"bands", "levels"}:
             chosen[name] = tuple(np.ravel(chosen[name]).tolist())
         if "noise" in given:
+            if manifest.learnt_boxes:
+                raise DiffdetError(f"this model is a {manifest.family}, whose boxes are learnt; leave out noise")
             given["first_draw"] = np.array(given.pop("noise"), np.float32, ndmin=1)
             given.setdefault("boxes", len(given["first_draw"]))
         check_tiles(given.get("tile"), given.get("overlap"), manifest.resize)
@@ -142,7 +147,7 @@ class Settings:
             if (given.get("tile") or manifest.resize.tile_side) / scale > MAX_SIDE:
                 raise DiffdetError(f"at scale {scale}, a tile would cover over {MAX_SIDE} pixels a side; lower tile")
             manifest = replace(manifest, resize=ScaledResize.of(manifest.resize, float(scale)))
-        follows_image = "boxes" not in given and not manifest.fixed_boxes
+        follows_image = "boxes" not in given and manifest.boxes_follow_image
         defaults = {name: getattr(manifest, name) for name in ("steps", "boxes", "ensemble", "score")}
         return cls(manifest, reading=Reading(**chosen), follows_image=follows_image, **{**defaults, **given})
 
@@ -150,8 +155,13 @@ class Settings:
         check_whole("steps", self.steps, 1, MAX_STEPS)
         check_whole("boxes", self.boxes, 1, MAX_BOXES)
         check_whole("seed", self.seed, 0, 2**64 - 1)
+        self.manifest.check_boxes(self.boxes)
         if self.steps > 1 and not self.manifest.timesteps:
-            raise DiffdetError(f"this model is a {self.manifest.family}, which makes one pass and has no steps; use 1")
+            start = "learnt" if self.manifest.learnt_boxes else "random"
+            raise DiffdetError(
+                f"this model is a {self.manifest.family}, which makes one pass over {start} boxes "
+                "and has no steps; use 1"
+            )
         check_between("score", self.score, 0, 1)
         if self.ensemble not in ENSEMBLES:
             raise DiffdetError(f"ensemble must be 'all' or 'last', not {self.ensemble!r}")

@@ -3,41 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from ..engine.backends.onnxruntime import OnnxRuntimeBackend
-from ..engine.backends.torch import TorchBackend
-from ..engine.bundle import GRAPHS, PROBE, WEIGHTS, Bundle, Manifest
+from ..engine.bundle import GRAPHS, PROBE, WEIGHTS, Bundle
+from ..engine.bundle.unexported import describe, record_probe
 from ..engine.checks import probe
 from ..engine.graphs.cpu import for_cpu
 from ..errors import DiffdetError
-from ..geometry.diffusion import TIMESTEPS
 from ..models.base import Model
 from ..models.checkpoint import Checkpoint, read_model
 from ..models.inference import round_weights, simplify
-from ..models.spec import DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O
-
-_CLIPPING = {DIFFUSIONDET: "corners", DIFFUSIONDET_MMDET: "corners", DIFFUSIONDET_O: "fields"}
-
-
-def describe(model: Model) -> Manifest:
-    spec = model.spec
-    return Manifest(
-        family=spec.family,
-        classes=spec.classes,
-        resize=spec.resize,
-        state_shape=model.state_shape,
-        timesteps=TIMESTEPS if model.diffusion else 0,
-        steps=spec.steps,
-        boxes=spec.boxes,
-        nms=spec.nms,
-        joint_top=spec.family == DIFFUSIONDET_O,
-        clip=_CLIPPING.get(spec.family, "none"),
-        files={},
-        ensemble=spec.ensemble,
-        score=spec.score,
-        cross_class_nms=spec.cross_class_nms,
-    )
 
 
 def export_model(model: Model, out: Path, half_weights: bool = False, with_graphs: bool = True) -> Bundle:
@@ -46,8 +20,7 @@ def export_model(model: Model, out: Path, half_weights: bool = False, with_graph
     if half_weights:
         round_weights(model)
     files = {WEIGHTS: Checkpoint(model).to_bytes()}
-    with torch.no_grad():
-        files[PROBE] = probe.record(TorchBackend(model), manifest)  # before any rewrite, so those are checked too
+    files[PROBE] = record_probe(model)  # before any rewrite, so those are checked too
     if with_graphs:
         from .graphs import export_graphs  # needs the ONNX tools, which a bundle for the torch back end does not
 

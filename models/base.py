@@ -33,7 +33,7 @@ class Model(nn.Module):
     state_shape: tuple[int, ...] = (4,)
     """Of one box."""
     diffusion = True
-    """False for a model that makes one pass over random boxes."""
+    """False for a model that makes one pass."""
 
     pooling_type: type[Pooling] = Pooling
 
@@ -63,6 +63,10 @@ class Model(nn.Module):
         """Stage `index`'s box coder."""
         raise NotImplementedError
 
+    def first_queries(self, boxes: Tensor) -> Tensor | None:
+        """The features (batch, n, width) that enter the first stage. With None, each box takes the mean of its RoI."""
+        return None
+
     def pool_spec(self, index: int) -> PoolSpec:
         return self.spec.pool
 
@@ -82,7 +86,8 @@ class Model(nn.Module):
 
     def decode(self, features: Features, boxes: Tensor, time: Tensor) -> Iterator[Refined]:
         """Refine boxes (batch, n, 5) at timesteps (batch,) or (1,), stage by stage."""
-        embedding, queries = self.time(time) if self.time else None, None
+        embedding = self.time(time) if self.time else None
+        queries = self.first_queries(boxes)
         for index, stage in enumerate(self.stages):
             assert isinstance(stage, Stage)
             boxes = boxes.detach()

@@ -1,6 +1,7 @@
 """diffdet's own checkpoints: safetensors files that carry their model's specification."""
 
 import json
+import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,25 @@ from .families import build_model
 from .spec import ModelSpec
 from .upstream.container import is_pytorch
 
+log = logging.getLogger(__name__)
+
 FORMAT = 2
 """Format 1 differs only in lacking fields of the specification, whose defaults are what its models did."""
 WEIGHTS_FILE = "model.safetensors"
+"""A bundle's weights, and a training run's last ones once it has finished."""
+CHECKPOINT_FILE = "checkpoint.safetensors"
+"""What a training run saves as it goes."""
 _TRAINER = "trainer."
+
+
+def _weights_in(folder: Path) -> Path:
+    """The file that a bundle's or a training run's folder stands for."""
+    if (folder / WEIGHTS_FILE).is_file():
+        return folder / WEIGHTS_FILE
+    if (folder / CHECKPOINT_FILE).is_file():
+        log.info("the run in %s has not finished, so its latest %s is used", folder, CHECKPOINT_FILE)
+        return folder / CHECKPOINT_FILE
+    raise DiffdetError(f"{folder} holds neither {WEIGHTS_FILE} nor {CHECKPOINT_FILE}; name a checkpoint file")
 
 
 @dataclass
@@ -37,8 +53,8 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        """Read a checkpoint file, or the weights in a bundle or a finished training folder."""
-        path = path / WEIGHTS_FILE if path.is_dir() else path
+        """Read a checkpoint file, or the weights in a bundle's or a training run's folder."""
+        path = _weights_in(path) if path.is_dir() else path
         if not path.is_file():
             raise DiffdetError(f"the checkpoint {path} does not exist; check the path")
         try:
@@ -61,7 +77,10 @@ class Checkpoint:
 
 
 def read_model(path: Path, config: Path | None = None) -> Model:
-    """The model in a checkpoint of diffdet's or of upstream's, or in a bundle."""
+    """The model in a checkpoint of diffdet's or of upstream's, or in a folder.
+
+    A folder means its model.safetensors, or the checkpoint.safetensors of a training run that has not finished.
+    """
     if is_pytorch(path):
         from .upstream.reader import read_upstream
 

@@ -9,7 +9,9 @@ from torch import Tensor
 from ..geometry import le90
 
 _SIDES = (0.5, 16384.0)  # pixels; a conditional box must stay invertible
-_MAX_LOG_GROWTH = math.log(62.5)
+MMDET_LOG_GROWTH = (-math.log(62.5), math.log(62.5))
+"""The least and the most that one stage adds to the logarithm of a side, in mmdetection's coders."""
+_DETECTRON2_LOG_GROWTH = (None, math.log(6250))  # no limit on shrinking
 _CELL_BOX = 3.0  # the side, in cells, of the box that zero outputs stand for
 
 
@@ -25,7 +27,7 @@ def from_shares(shares: Tensor, size: Tensor) -> Tensor:
 
 
 def _grown(sides: Tensor, logs: Tensor) -> Tensor:
-    return sides * logs.clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp()
+    return sides * logs.clamp(*MMDET_LOG_GROWTH).exp()
 
 
 def _shifted(boxes: Tensor, shares: Tensor) -> Tensor:
@@ -42,11 +44,11 @@ def refine(boxes: Tensor, deltas: Tensor) -> Tensor:
     return torch.cat([_shifted(boxes, deltas[..., :2] / 2), sides, boxes[..., 4:] + deltas[..., 4:]], -1)
 
 
-def upright(boxes: Tensor, deltas: Tensor) -> Tensor:
-    """DiffusionDet, and the baseline's first stages: four deltas, with no limit on shrinking."""
+def upright(boxes: Tensor, deltas: Tensor, log_growth: tuple[float | None, float] = _DETECTRON2_LOG_GROWTH) -> Tensor:
+    """DiffusionDet, Sparse R-CNN and the baseline's first stages: four deltas, of which the last two are limited."""
     deltas, sides = deltas.float(), boxes[..., 2:4]
     centre = boxes[..., :2].addcmul(sides, deltas[..., :2], value=0.5)
-    return torch.cat([centre, sides * deltas[..., 2:].clamp(max=math.log(6250)).exp(), boxes[..., 4:]], -1)
+    return torch.cat([centre, sides * deltas[..., 2:].clamp(*log_growth).exp(), boxes[..., 4:]], -1)
 
 
 def midpoints(boxes: Tensor, deltas: Tensor) -> Tensor:

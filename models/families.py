@@ -5,13 +5,15 @@ from .base import Model
 from .baseline import Baseline
 from .diffusiondet import DiffusionDet
 from .rediffdet import ReDiffDet
+from .sparse_rcnn import SparseRCNN
 
-_FAMILIES: dict[str, type[ReDiffDet | Baseline | DiffusionDet]] = {
+_FAMILIES: dict[str, type[ReDiffDet | Baseline | DiffusionDet | SparseRCNN]] = {
     names.REDIFFDET: ReDiffDet,
     names.BASELINE: Baseline,
     names.DIFFUSIONDET: DiffusionDet,
     names.DIFFUSIONDET_MMDET: DiffusionDet,
     names.DIFFUSIONDET_O: DiffusionDet,
+    names.SPARSE_RCNN: SparseRCNN,
 }
 
 

@@ -8,6 +8,7 @@ from ..plugins.kernels import PoolSpec
 
 REDIFFDET, BASELINE = "rediffdet", "rediffdet-baseline"
 DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O = "diffusiondet", "diffusiondet-mmdet", "diffusiondet-o"
+SPARSE_RCNN = "sparse-rcnn"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,12 @@ class ModelSpec:
 
     @property
     def upright(self) -> bool:
-        return self.family in (DIFFUSIONDET, DIFFUSIONDET_MMDET)
+        return self.family in (DIFFUSIONDET, DIFFUSIONDET_MMDET, SPARSE_RCNN)
+
+    @property
+    def learnt_boxes(self) -> bool:
+        """Whether the starting boxes are weights, so that `boxes` is their number and not a default."""
+        return self.family == SPARSE_RCNN
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "ModelSpec":
@@ -73,5 +79,6 @@ PUBLISHED = {
     DIFFUSIONDET_O: ModelSpec(family=DIFFUSIONDET_O, pool=FIVE_LEVELS, stages=6, boxes=900, nms=0.6),
     DIFFUSIONDET: ModelSpec(family=DIFFUSIONDET, stages=6, boxes=500, resize=_COCO),
     DIFFUSIONDET_MMDET: ModelSpec(family=DIFFUSIONDET_MMDET, stages=6, boxes=500, resize=_COCO),
+    SPARSE_RCNN: ModelSpec(family=SPARSE_RCNN, stages=6, boxes=100, nms=1.0, resize=Resize(1333, 800)),  # no NMS
 }
 """The settings of the authors' main configurations."""

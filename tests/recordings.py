@@ -59,6 +59,8 @@ def matched_share(found, recording, pixels=0.5):
 
 def noise_in_our_rows(recording):
     """Upstream moves kept boxes to the front and appends the rest; we renew in place."""
+    if "noise_0" not in recording:  # Sparse R-CNN reads none, so any will do
+        return np.ones((2, *recording["step0_boxes_in"].shape), np.float32)
     draws = [recording["noise_0"]]
     ours = np.arange(len(draws[0]))  # our row for each of upstream's
     for step in range(len(recording.get("timesteps", [0])) - 1):
@@ -78,7 +80,8 @@ def compile_in_int8(bundle, image, with_backbone):
     graphs = Variant(bundle, "fp32").graphs()
     layers = {name: Layers(name, content) for name, content in graphs.items()}
     observer = Observer(layers)
-    Sampler(observer).start(Job([image], Settings(bundle.manifest, 1, 20)))
+    boxes = bundle.manifest.boxes if bundle.manifest.learnt_boxes else 20
+    Sampler(observer).start(Job([image], Settings(bundle.manifest, 1, boxes)))
     earlier = [block for block in layers["head"].blocks if "stages.5" not in block]  # alike, and slow to quantise
     for name in ["head", "backbone"] if with_backbone else ["head"]:
         graphs[name] = place(layers[name], observer.watched[name].limits("max"), earlier, cpu=False)

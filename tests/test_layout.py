@@ -17,7 +17,7 @@ ALLOWED = {
     "data": "geometry",
     "geometry": "",
 }
-WITH_TORCH = {"engine/backends/torch.py", "engine/cuda/torch_device.py"}
+WITH_TORCH = {"engine/backends/torch.py", "engine/bundle/unexported.py", "engine/cuda/torch_device.py"}
 WITH_TORCH |= {f"benchmarks/{name}.py" for name in ("jobs", "kernels", "peers")}
 """Outside the folders that need PyTorch, only these import it or `models` at their top, and they are loaded lazily."""
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..data.scenes import Pixels
     from ..data.tracking import Tracker
     from ..data.video import Video
+    from ..engine.bundle import Bundle
     from ..engine.cluster import Cluster
     from ..engine.detector import Detector
 
@@ -183,9 +184,11 @@ def _check(args: Namespace, kinds: list[str], videos: list[str]) -> None:
         require("--track", "track")
 
 
-def _open(args: Namespace) -> "Detector | Cluster":
+def _open(args: Namespace, bundle: "Bundle") -> "Detector | Cluster":
     if not (args.workers or args.scheduler):
-        return options.open_detector(args)
+        from ..engine.detector import Detector
+
+        return Detector(bundle, args.backend, args.precision)
     require("running on Dask", "dask")
     from ..engine.cluster import Cluster
 
@@ -197,7 +200,7 @@ def run(args: Namespace) -> int:
     from ..data.outputs import ResultFolder, take_turn
     from ..data.recording import camera_recording
     from ..data.sources import IMAGES, VIDEOS, camera_name, expand, is_camera, is_video
-    from ..engine.bundle import Bundle, Variant
+    from ..engine.bundle import Variant, open_model
     from ..engine.detector import Detector
     from ..engine.settings import Settings
     from .printing import Printer
@@ -206,11 +209,11 @@ def run(args: Namespace) -> int:
     cameras = [name for name in args.sources if is_camera(name)]
     paths = expand([name for name in args.sources if name not in cameras], (*IMAGES, *VIDEOS))
     _check(args, kinds, [*map(camera_name, cameras), *(str(path) for path in paths if is_video(path))])
-    bundle = Bundle.open(args.model)
+    bundle = open_model(args.model)
     chosen = options.given(args, "score", "classes", *options.SAMPLING, *options.TUNING, *options.SCENES)
     settings, coco = Settings.of(bundle.manifest, chosen), args.coco_ids and Coco(args.coco_ids)  # type: ignore[arg-type]
 
-    with _open(args) as detector:
+    with _open(args, bundle) as detector:
         job, start = _Run(chosen, args), time.monotonic()
         printer = Printer(kinds == ["csv"] and not args.out, args.track or args.deadline_ms is not None)
         with ExitStack() as stack:

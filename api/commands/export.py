@@ -9,7 +9,7 @@ from .options import number
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT")
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a .pth or .safetensors file, or a training run's folder")
     add("--out", type=Path, required=True, metavar="BUNDLE", help="a new or empty folder")
     add("--config", type=Path, metavar="FILE", help="detectron2's YAML file, or mmengine's resolved .py file")
     add("--classes", type=Path, metavar="FILE", help="class names, one a line, or a COCO or LVIS annotation file")

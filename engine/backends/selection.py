@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from ...errors import EXTRAS, DiffdetError, install_command, installed, require
 from .. import BACKENDS, ENGINE_PRECISIONS, PRECISIONS
-from ..bundle import WEIGHTS, Bundle, Variant
+from ..bundle import Bundle, Variant
 from ..cuda import driver
 from ..graphs.cpu import for_cpu
 from .interface import Backend
@@ -36,6 +36,14 @@ def best_backend() -> str:
     return best
 
 
+def default_backend(bundle: Bundle) -> str:
+    """The best back end that can run this bundle."""
+    if bundle.manifest.has_graphs:
+        return best_backend()
+    log.info("using the back end torch, since the model has not been exported")
+    return "torch"
+
+
 def runnable() -> dict[str, tuple[str, ...]]:
     """The precisions that each back end can run here."""
     offered: dict[str, tuple[str, ...]] = {"onnxruntime": ("fp32", "int8"), "openvino": (), "torch": (), "tensorrt": ()}
@@ -53,16 +61,16 @@ def runnable() -> dict[str, tuple[str, ...]]:
 
 def _open_torch(bundle: Bundle, precision: str | None) -> Backend:
     require("the torch back end", "torch")
-    from ...models.checkpoint import Checkpoint
     from ...models.inference import prepare
     from .torch import TorchBackend
 
+    if precision == "int8" and not bundle.manifest.has_graphs:
+        raise bundle.needs_export(bundle.path, "int8")
     if precision == "int8":
         raise DiffdetError("the torch back end has no int8; use tensorrt or onnxruntime")
     if precision == "fp16" and not _torch_has_gpu():
         raise DiffdetError("fp16 needs a GPU, and PyTorch finds none; use the precision fp32")
-    bundle.read(WEIGHTS)
-    model = Checkpoint.read(bundle.path / WEIGHTS).model
+    model = bundle.model()
     gpu = driver.first_gpu()
     if not gpu or not _torch_has_gpu():
         return TorchBackend(prepare(model, "cpu", "fp32"))
@@ -92,6 +100,8 @@ def open_backend(bundle: Bundle, name: str, precision: str | None) -> Backend:
         raise DiffdetError(f"the back end {name} has no bf16; use the back end openvino, or another precision")
     if name == "torch":
         return _open_torch(bundle, precision)
+    if not bundle.manifest.has_graphs:
+        raise bundle.needs_export(bundle.path, f"the back end {name}")
     if name == "tensorrt":
         if obstacle := tensorrt.obstacle():
             raise DiffdetError(obstacle)

@@ -3,8 +3,9 @@
 from .calibration import Calibration, Variant
 from .folder import BUILTIN, Bundle, read_checked
 from .manifest import GRAPHS, MANIFEST, PROBE, WEIGHTS, Manifest, digest
+from .opening import ModelSource, open_model
 
 __all__ = [
     "BUILTIN", "GRAPHS", "MANIFEST", "PROBE", "WEIGHTS",
-    "Bundle", "Calibration", "Manifest", "Variant", "digest", "read_checked",
+    "Bundle", "Calibration", "Manifest", "ModelSource", "Variant", "digest", "open_model", "read_checked",
 ]  # fmt: skip

@@ -5,12 +5,16 @@ import os
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...data.files import check_writable, is_vacant, staged, user_cache
 from ...errors import DiffdetError
-from .manifest import MANIFEST, PROBE, Manifest, digest
+from .manifest import MANIFEST, PROBE, WEIGHTS, Manifest, digest
+
+if TYPE_CHECKING:
+    from ...models.base import Model
 
 BUILTIN = Path(__file__).parents[2] / "builtin"
 
@@ -23,6 +27,13 @@ def read_checked(path: Path, wanted: str | None, remedy: str) -> bytes:
     return content
 
 
+def is_unexported(path: Path) -> bool:
+    """Whether this is a checkpoint of diffdet's or a training run's folder, and not a bundle or the remains of one."""
+    if not path.is_dir():
+        return path.is_file() and path.suffix.lower() == ".safetensors"
+    return any(path.glob("*.safetensors")) and not (path / MANIFEST).exists() and not (path / PROBE).exists()
+
+
 @dataclass(frozen=True)
 class Bundle:
     path: Path
@@ -32,6 +43,8 @@ class Bundle:
     def open(cls, path: str | Path | None = None) -> "Bundle":
         """Read a bundle's manifest; with no path, the built-in model's."""
         path = BUILTIN if path is None else Path(path)
+        if is_unexported(path):
+            raise cls.needs_export(path, "this")
         if not (path / MANIFEST).is_file():
             cause = f"has no {MANIFEST}" if path.is_dir() else "is a file" if path.exists() else "does not exist"
             raise DiffdetError(f"the bundle {path} {cause}; name a folder made by 'diffdet export'")
@@ -39,15 +52,24 @@ class Bundle:
         bundle._check_shapes()
         return bundle
 
+    @staticmethod
+    def needs_export(path: Path, subject: str) -> DiffdetError:
+        """The error for when `subject` needs graphs, and the model at `path` has none."""
+        command = f"diffdet export {shlex.quote(str(path))} --out BUNDLE"
+        return DiffdetError(f"{subject} needs an exported bundle, and {path} holds only weights; run: {command}")
+
     def _check_shapes(self) -> None:
         """Refuse a manifest that does not fit the model. The probe tells its shapes, even without the graphs."""
         with np.load(io.BytesIO(self.read(PROBE))) as probe:
-            classes, state_shape = probe["scores"].shape[-1], probe["state"].shape[2:]
+            _, boxes, classes = probe["scores"].shape
+            state_shape = probe["state"].shape[2:]
         manifest, path = self.manifest, self.path / MANIFEST
         if len(manifest.classes) != classes:
             raise DiffdetError(f"{path} names {len(manifest.classes)} classes, but the model has {classes}; correct it")
         if manifest.state_shape != state_shape:
             raise DiffdetError(f"{path} is damaged ('state_shape' must be {list(state_shape)}); correct it")
+        if manifest.learnt_boxes and manifest.boxes != boxes:
+            raise DiffdetError(f"{path} is damaged ('boxes' must be {boxes}, since they are learnt); correct it")
 
     @staticmethod
     def check_free(path: Path) -> None:
@@ -78,6 +100,13 @@ class Bundle:
     def command(self, verb: str) -> str:
         """The start of a command on this bundle."""
         return f"diffdet {verb}" + ("" if self.path == BUILTIN else f" {shlex.quote(str(self.path))}")
+
+    def model(self) -> "Model":
+        """A new copy of the PyTorch model, on the CPU and in eval mode."""
+        from ...models.checkpoint import Checkpoint
+
+        self.read(WEIGHTS)  # checks the hash
+        return Checkpoint.read(self.path / WEIGHTS).model
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()

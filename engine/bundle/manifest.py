@@ -12,7 +12,7 @@ from ...geometry.diffusion import TIMESTEPS
 from ...geometry.resize import Resize
 from .. import BACKENDS, ENSEMBLES, PRECISIONS
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST, PROBE, WEIGHTS = "manifest.json", "probe.npz", "model.safetensors"
 GRAPHS = {"backbone": "backbone.onnx", "head": "head.onnx"}
 MAX_STEPS, MAX_BOXES, MAX_SIDE = 100, 10_000, 8192
@@ -42,15 +42,33 @@ class Manifest:
     score: float = 0.3  # the default threshold
     cross_class_nms: float | None = None  # above this IoU a detection also suppresses a weaker one of another class
     fixed_boxes: bool = False  # a user chose `boxes`, so it does not follow the image
+    upright: bool = False  # the model predicts no angles
+    learnt_boxes: bool = False  # the starting boxes are weights, so `boxes` is the only count, and noise is not read
 
     @property
-    def upright(self) -> bool:
-        return self.clip == "corners"
+    def boxes_follow_image(self) -> bool:
+        """Whether a large image gets more boxes by default, and a crowded one is split."""
+        return not (self.fixed_boxes or self.learnt_boxes)
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether the model was exported to ONNX. If not, only the torch back end runs it."""
+        return all(name in self.files for name in GRAPHS.values())
 
     @property
     def graphs(self) -> str:
-        """One hash of both graphs, by which all that is derived from them is keyed."""
-        return digest("".join(self.files.get(name, "") for name in GRAPHS.values()).encode())
+        """One hash of both graphs, by which all that is derived from them is keyed; without graphs, of the weights."""
+        if not self.has_graphs:
+            return self.files.get(WEIGHTS, "")
+        return digest("".join(self.files[name] for name in GRAPHS.values()).encode())
+
+    def check_boxes(self, boxes: int) -> None:
+        """Refuse a count of boxes that the model cannot run."""
+        if self.learnt_boxes and boxes != self.boxes:
+            raise DiffdetError(
+                f"this model is a {self.family}, whose {self.boxes} boxes are learnt weights and not noise, "
+                f"so it cannot run {boxes}; leave out the number of boxes"
+            )
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format": FORMAT, **asdict(self)})
@@ -63,6 +81,8 @@ class Manifest:
                 if not isinstance(fields[name], list):
                     raise ValueError(f"'{name}' must be a list")
                 fields[name] = tuple(fields[name])
+            if fields["clip"] == "corners":  # which is all that formats 1 and 2 say of an upright model
+                fields["upright"] = True
             manifest = cls(**{**fields, "resize": Resize(**fields["resize"])})
             _check(manifest)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
@@ -75,7 +95,7 @@ def _migrated(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     version = fields.pop("format")
     if version == 1:  # only `report --save-default` saved a precision, and it chose the boxes with it
         return {"fixed_boxes": bool(fields.get("precisions")), **fields}
-    if version != FORMAT:
+    if version not in (2, FORMAT):
         raise DiffdetError(f"{folder} has bundle format {version!r}; upgrade diffdet to read it")
     return fields
 
@@ -111,6 +131,8 @@ def _check(manifest: Manifest) -> None:
         ("cross_class_nms", manifest.cross_class_nms is None or _is_share(manifest.cross_class_nms), "null, or 0 to 1"),
         ("joint_top", _are_flags(manifest.joint_top), "true or false"),
         ("fixed_boxes", _are_flags(manifest.fixed_boxes), "true or false"),
+        ("upright", _are_flags(manifest.upright), "true or false"),
+        ("learnt_boxes", _are_flags(manifest.learnt_boxes), "true or false"),
         ("clip", manifest.clip in ("none", "corners", "fields"), "none, corners or fields"),
         ("ensemble", manifest.ensemble in ENSEMBLES, " or ".join(ENSEMBLES)),
         ("precisions", precisions_exist, "a precision for each back end"),

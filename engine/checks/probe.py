@@ -35,7 +35,8 @@ def _run(graphs: Graphs, given: Mapping[str, np.ndarray]) -> Iterator[tuple[str,
 def record(graphs: Graphs, manifest: Manifest) -> bytes:
     """Run the probe on FP32 `graphs`, and return its inputs and results as an .npz file."""
     image, _ = radar_scene(SHAPE.height, SHAPE.width)
-    state, noise = np.random.default_rng(0).standard_normal((2, 1, SHAPE.boxes, *manifest.state_shape), np.float32)
+    boxes = manifest.boxes if manifest.learnt_boxes else SHAPE.boxes
+    state, noise = np.random.default_rng(0).standard_normal((2, 1, boxes, *manifest.state_shape), np.float32)
     given = {
         "image": image[None],
         "size": np.array([[SHAPE.height - 9, SHAPE.width - 20]], np.float32),  # so that masking is checked too

@@ -95,7 +95,9 @@ def detections(boxes: Traced, scores: Traced, settings: Settings, width: int, he
 
     boxes, scores, labels = _candidates(boxes, scores, settings.groups)
     count = scores.shape[1]
-    kept = survivors(boxes, (scores >= settings.score).as_float(), manifest.nms, _rounds(count), labels)
+    kept = (scores >= settings.score).as_float()
+    if manifest.nms < 1:
+        kept = survivors(boxes, kept, manifest.nms, _rounds(count), labels)
     if manifest.clip != "none":
         boxes = clip_to_image(boxes, manifest.clip, width, height)
         kept = kept * (boxes[..., 2:4].min(-1) > 0).as_float()

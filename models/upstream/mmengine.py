@@ -1,11 +1,11 @@
-"""The settings of the ReDiffDet baseline, DiffusionDet-O and mmdetection's DiffusionDet."""
+"""The settings of the ReDiffDet baseline, DiffusionDet-O, and mmdetection's DiffusionDet and Sparse R-CNN."""
 
 import re
 from dataclasses import replace
 
 from ...geometry.resize import Resize
 from ..backbones import LSKNET, PKINET, RERESNET
-from ..spec import BASELINE, DIFFUSIONDET_O, ModelSpec
+from ..spec import BASELINE, DIFFUSIONDET_O, SPARSE_RCNN, ModelSpec
 from .settings import Settings
 
 _HARMLESS = (
@@ -160,6 +160,59 @@ def _diffusiondet(spec: ModelSpec, settings: Settings) -> ModelSpec:
     return _nms(spec, settings, "model.test_cfg.", "nms_rotated" if oriented else "nms")
 
 
+def _check_sparse_stage(spec: ModelSpec, settings: Settings, prefix: str) -> None:
+    stage = spec.stage
+    upstream_defaults = {"num_heads": 8, "bbox_coder.clip_border": True, "bbox_coder.target_stds": (1, 1, 1, 1)}
+    for name, default in upstream_defaults.items():
+        settings.values.setdefault(prefix + name, default)
+    layers = {
+        "type": "DIIHead",
+        "num_classes": len(spec.classes),
+        "num_heads": stage.heads,
+        "num_cls_fcs": stage.class_layers,
+        "num_reg_fcs": stage.box_layers,
+        "num_ffn_fcs": 2,
+        "feedforward_channels": stage.feedforward,
+        "ffn_act_cfg.type": "ReLU",
+        "loss_cls.use_sigmoid": True,
+    }
+    interaction = {
+        "type": "DynamicConv",
+        "feat_channels": stage.dynamic,
+        "out_channels": stage.width,
+        "input_feat_shape": spec.pool.bins,
+        "act_cfg.type": "ReLU",
+        "norm_cfg.type": "LN",
+    }
+    coder = {
+        "type": "DeltaXYWHBBoxCoder",
+        "clip_border": False,
+        "add_ctr_clamp": False,
+        "target_means": (0, 0, 0, 0),
+        "target_stds": (0.5, 0.5, 1, 1),
+    }
+    settings.expect(prefix, layers)
+    settings.expect(prefix + "dynamic_conv_cfg.", interaction)
+    settings.expect(prefix + "bbox_coder.", coder)
+
+
+def _sparse_rcnn(spec: ModelSpec, settings: Settings) -> ModelSpec:
+    head, width = "model.roi_head.", spec.stage.width
+    heads = settings.divisor(head + "bbox_head.0.num_heads", 8, width)
+    spec = replace(spec, stage=replace(spec.stage, heads=heads))
+    settings.expect("model.", {"type": "SparseRCNN", "test_cfg.rpn": None, "test_cfg.rcnn.max_per_img": spec.boxes})
+    settings.ignore("model.test_cfg.rcnn.nms", "model.test_cfg.rcnn.score_thr")  # upstream reads neither
+    if settings.values.get("model.neck.num_outs") == len(spec.pool.strides):
+        settings.ignore("model.neck.add_extra_convs")  # there is no extra level for it to make
+    proposals = {"type": "EmbeddingRPNHead", "num_proposals": spec.boxes, "proposal_feature_channel": width}
+    settings.expect("model.rpn_head.", proposals)
+    settings.expect(head, {"type": "SparseRoIHead", "num_stages": spec.stages, "proposal_feature_channel": width})
+    _check_pooling(spec, settings, head + "bbox_roi_extractor.", len(spec.pool.strides), spec.pool.samples)
+    for index in range(spec.stages):
+        _check_sparse_stage(spec, settings, f"{head}bbox_head.{index}.")
+    return spec
+
+
 def apply(spec: ModelSpec, settings: Settings) -> ModelSpec:
     """`spec`, which the shapes gave, with the settings of a resolved configuration."""
     _check_pyramid(spec, settings)
@@ -167,8 +220,9 @@ def apply(spec: ModelSpec, settings: Settings) -> ModelSpec:
     settings.values.setdefault(pixels + "bgr_to_rgb", False)  # upstream's defaults
     settings.values.setdefault(pixels + "pad_size_divisor", 1)
     settings.expect(pixels, {"type": "DetDataPreprocessor", "bgr_to_rgb": True, "pad_size_divisor": 32, "pad_value": 0})
+    apply_head = {BASELINE: _baseline, SPARSE_RCNN: _sparse_rcnn}.get(spec.family, _diffusiondet)
     spec = replace(
-        (_baseline if spec.family == BASELINE else _diffusiondet)(spec, settings),
+        apply_head(spec, settings),
         resize=_resize(settings),
         pixel_mean=settings.numbers(pixels + "mean", (0.0, 0.0, 0.0), 0, 255),
         pixel_std=settings.numbers(pixels + "std", (1.0, 1.0, 1.0), 0.001, 255),

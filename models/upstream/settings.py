@@ -58,6 +58,10 @@ class Settings:
             if path in self.values and self.values[path] not in options:
                 raise self.refuse(path, " or ".join(sorted(map(repr, options))))
 
+    def ignore(self, *prefixes: str) -> None:
+        """Accept any value of the settings whose paths begin so."""
+        self._seen.update(path for path in self.values if path.startswith(prefixes))
+
     def finish(self, prefix: str, harmless: str) -> None:
         """Refuse what remains under `prefix`, unless it matches `harmless`."""
         for path in self.values:

@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from ...errors import DiffdetError
 from ...geometry.diffusion import signal_levels
 from ..backbones import LSKNET, PKINET, RERESNET, SWIN
-from ..spec import BASELINE, DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O, PUBLISHED, ModelSpec, StageSpec
+from ..spec import (
+    BASELINE,
+    DIFFUSIONDET,
+    DIFFUSIONDET_MMDET,
+    DIFFUSIONDET_O,
+    PUBLISHED,
+    SPARSE_RCNN,
+    ModelSpec,
+    StageSpec,
+)
 
 Weights = Mapping[str, Tensor]
 Rules = list[tuple[str, str | Callable[[re.Match[str]], str]]]
@@ -36,6 +45,29 @@ _STAGE: Rules = [
     (r"modulation", "block_time_mlp.1"),
     (r"^time\.expand", "HEAD.time_mlp.1"),
     (r"^time\.mix", "HEAD.time_mlp.3"),
+]
+# From DiffusionDet's names for a stage to Sparse R-CNN's for the same layers.
+_IN_SPARSE_RCNN: Rules = [
+    (r"self_attn", "attention.attn"),
+    (r"inst_interact\.norm1", "inst_interact.norm_in"),
+    (r"inst_interact\.norm2", "inst_interact.norm_out"),
+    (r"inst_interact\.norm3", "inst_interact.fc_norm"),
+    (r"inst_interact\.out_layer", "inst_interact.fc_layer"),
+    (r"inst_interact", "instance_interactive_conv"),
+    (r"norm1", "attention_norm"),
+    (r"norm2", "instance_interactive_conv_norm"),
+    (r"norm3", "ffn_norm"),
+    (r"linear1", "ffn.layers.0.0"),
+    (r"linear2", "ffn.layers.1"),
+    (r"(cls|reg)_module", r"\1_fcs"),
+    (r"class_logits", "fc_cls"),
+    (r"bboxes_delta", "fc_reg"),
+]
+_PROPOSAL_BOXES = "rpn_head.init_proposal_bboxes.weight"
+_SPARSE_RCNN_STAGES = "roi_head.bbox_head"
+_PROPOSALS: Rules = [
+    (r"^proposal_boxes", _PROPOSAL_BOXES),
+    (r"^proposal_features", "rpn_head.init_proposal_features.weight"),
 ]
 _RESNET_IN_DETECTRON2: Rules = [
     (r"body\.conv1", "body.stem.conv1"),
@@ -120,16 +152,22 @@ def _rules(spec: ModelSpec, key: str) -> Rules:
     ):
         towers.append((rf"{ours}\.{2 * layers}\.", f"{last}."))
         towers += [(rf"{ours}\.{i}\.", f"{theirs}.{i + i // 2}.") for i in range(2 * layers)]  # their ReLUs count
+    if spec.family == SPARSE_RCNN:
+        return [*_STAGE, *towers, *_IN_SPARSE_RCNN, *_PROPOSALS, (r"^stages", _SPARSE_RCNN_STAGES)]
     if spec.family == BASELINE:
         towers += [(rf"^stages\.{spec.stages - 2 + i}\.", f"roi_head.bbox_head.{i}.") for i in range(2)]
         towers += [(r"^(roi_head.*)class_logits", r"\1fc_cls"), (r"^(roi_head.*)bboxes_delta", r"\1fc_reg")]
     return [*_STAGE, *towers, (r"^stages", "HEAD.head_series"), (r"^HEAD", _HEADS[spec.family])]
 
 
-def upstream_name(spec: ModelSpec, key: str) -> str:
-    for pattern, replacement in _rules(spec, key):
+def _renamed(key: str, rules: Rules) -> str:
+    for pattern, replacement in rules:
         key = re.sub(pattern, replacement, key)
     return key
+
+
+def upstream_name(spec: ModelSpec, key: str) -> str:
+    return _renamed(key, _rules(spec, key))
 
 
 def _count(weights: Weights, pattern: str) -> int:
@@ -157,31 +195,53 @@ def recognise_backbone(weights: Weights) -> str:
     )
 
 
-def recognise(weights: Weights) -> ModelSpec:
-    """The published settings of the checkpoint's family, with all that its shapes reveal. Classes are numbered."""
+def _recognise_family(weights: Weights) -> tuple[str, str]:
+    """The family, and the prefix under which its stages are numbered."""
+    if _PROPOSAL_BOXES in weights:
+        if any(key.startswith("roi_head.mask_head.") for key in weights):
+            raise DiffdetError("it has a mask head, as QueryInst does, and diffdet runs only Sparse R-CNN's boxes")
+        return SPARSE_RCNN, _SPARSE_RCNN_STAGES
     counts = {family: _count(weights, rf"{head}\.head_series\.(\d+)\.") for family, head in _HEADS.items()}
     counts[DIFFUSIONDET_MMDET if any(".angle_cls." in key for key in weights) else DIFFUSIONDET_O] = 0
     family = max(counts, key=counts.__getitem__)
     if not counts[family]:
         parts = ", ".join(sorted({key.split(".")[0] for key in weights})[:8])
-        raise DiffdetError(f"it is no DiffusionDet, DiffusionDet-O or ReDiffDet baseline (its parts are {parts})")
-    stage = f"{_HEADS[family]}.head_series.0."
+        raise DiffdetError(
+            "it is no DiffusionDet, DiffusionDet-O, ReDiffDet baseline or Sparse R-CNN of mmdetection's "
+            f"(its parts are {parts})"
+        )
+    return family, f"{_HEADS[family]}.head_series"
 
-    def shape(name: str, axes: int) -> torch.Size:
-        if stage + name not in weights or weights[stage + name].ndim != axes:
-            raise DiffdetError(f"it lacks the tensor {stage + name}")
-        return weights[stage + name].shape
 
-    (classes, width), (dynamic,) = shape("class_logits.weight", 2), shape("inst_interact.norm1.weight", 1)
-    towers = (_count(weights, re.escape(stage) + rf"{tower}_module\.(\d+)\.") // 2 for tower in ("cls", "reg"))
+def _shape(weights: Weights, name: str, axes: int) -> torch.Size:
+    if name not in weights or weights[name].ndim != axes or not weights[name].numel():
+        raise DiffdetError(f"it lacks the tensor {name}")
+    return weights[name].shape
+
+
+def recognise(weights: Weights) -> ModelSpec:
+    """The published settings of the checkpoint's family, with all that its shapes reveal. Classes are numbered."""
+    family, stages = _recognise_family(weights)
     published = PUBLISHED[family]
+
+    def in_first_stage(name: str) -> str:
+        """The full name of what DiffusionDet calls `name`."""
+        return f"{stages}.0.{_renamed(name, _IN_SPARSE_RCNN) if family == SPARSE_RCNN else name}"
+
+    classes, width = _shape(weights, in_first_stage("class_logits.weight"), 2)
+    (dynamic,) = _shape(weights, in_first_stage("inst_interact.norm1.weight"), 1)
+    feedforward, _ = _shape(weights, in_first_stage("linear1.weight"), 2)
+    _, pooled_values = _shape(weights, in_first_stage("inst_interact.out_layer.weight"), 2)
+    towers = (in_first_stage(tower) for tower in ("cls_module", "reg_module"))
+    tower_depths = (_count(weights, re.escape(tower) + r"\.(\d+)\.") // 2 for tower in towers)
     return replace(
         published,
         classes=tuple(f"class-{i}" for i in range(classes)),
         backbone=recognise_backbone(weights),
-        stages=counts[family] + 2 * (family == BASELINE),
-        stage=StageSpec(width, 8, dynamic, shape("linear1.weight", 2)[0], *towers),
-        pool=replace(published.pool, bins=round((shape("inst_interact.out_layer.weight", 2)[1] / width) ** 0.5)),
+        stages=_count(weights, re.escape(stages) + r"\.(\d+)\.") + 2 * (family == BASELINE),
+        stage=StageSpec(width, 8, dynamic, feedforward, *tower_depths),
+        pool=replace(published.pool, bins=round((pooled_values / width) ** 0.5)),
+        boxes=_shape(weights, _PROPOSAL_BOXES, 2)[0] if published.learnt_boxes else published.boxes,
     )
 
 

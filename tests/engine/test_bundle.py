@@ -82,13 +82,14 @@ def test_a_manifest_is_read_as_it_was_written(bundle_copy):
         ({"nms": None}, "'nms'"),
         ({"score": 50}, "'score'"),
         ({"clip": "edges"}, "'clip'"),
+        ({"learnt_boxes": 1}, "'learnt_boxes'"),
         ({"state_shape": [4]}, "'state_shape' must be [8, 2]"),
         ({"resize": {"long_side": 0}}, "'resize'"),
         ({"resize": {"enlarge": "no"}}, "'resize'"),
         ({"resize": 640}, "damaged"),
         ({"precisions": ["int8"]}, "damaged"),
         ({"threshold": 0.5}, "threshold"),
-        ({"format": 3}, "upgrade diffdet"),
+        ({"format": 4}, "upgrade diffdet"),
     ],
 )
 def test_a_bad_edit_is_one_line(cli, bundle_copy, changes, cause):

@@ -162,7 +162,8 @@ def selector(graph):
     [
         {"nms": 0.2, "cross_class_nms": 0.5},
         {"nms": 0.6, "joint_top": True, "clip": "fields"},
-        {"nms": 0.5, "clip": "corners"},
+        {"nms": 0.5, "clip": "corners", "upright": True},
+        {"nms": 1.0, "upright": True},
     ],
     ids=str,
 )

@@ -12,7 +12,15 @@ from diffdet.data.labels.names import read_class_names
 from diffdet.geometry.resize import Resize
 from diffdet.models.checkpoint import read_model
 from diffdet.models.families import build_model
-from diffdet.models.spec import BASELINE, DIFFUSIONDET, DIFFUSIONDET_MMDET, DIFFUSIONDET_O, PUBLISHED, StageSpec
+from diffdet.models.spec import (
+    BASELINE,
+    DIFFUSIONDET,
+    DIFFUSIONDET_MMDET,
+    DIFFUSIONDET_O,
+    PUBLISHED,
+    SPARSE_RCNN,
+    StageSpec,
+)
 from diffdet.models.upstream import container, detectron2, mmengine, tensors
 from diffdet.models.upstream.settings import from_python, from_yaml
 from support import assert_refused
@@ -22,7 +30,8 @@ pytestmark = pytest.mark.xdist_group("upstream")
 
 def narrow_weights(family, **changes):
     """A narrow model, and its tensors under upstream's names."""
-    spec = replace(PUBLISHED[family], classes=("a", "b", "c"), stage=StageSpec(16, 8, 4, 8), stages=3, **changes)
+    spec = replace(PUBLISHED[family], classes=("a", "b", "c"), stage=StageSpec(16, 8, 4, 8), stages=3)
+    spec = replace(spec, **changes)
     own = build_model(spec).state_dict()
     return {tensors.upstream_name(spec, key): tensor for key, tensor in own.items()}
 
@@ -55,6 +64,20 @@ def test_resnet_101_for_lvis_says_that_it_uses_the_published_settings(cli, tmp_p
     code, _, err = cli("export", tmp_path / "their.pth", "--out", tmp_path / "out", "--classes", tmp_path / "names.txt")
     assert "diffusiondet on resnet101, 3 classes, 500 boxes, size 1333 x 800" in err and "published" in err
     assert code == 2 and "1 class names" in err and not (tmp_path / "out").exists()
+
+
+def test_a_sparse_rcnn_without_settings_is_read_from_its_shapes(read, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(
+        "diffdet.models.upstream.reader.log.warning", lambda text, *given: warnings.append(text % given)
+    )
+    theirs = narrow_weights(SPARSE_RCNN, backbone="resnet101", boxes=300, classes=("a",) * 80)
+    spec = read({"meta": {"mmdet_version": "2.7.0"}, "state_dict": theirs}, zipped=False).spec
+    assert (spec.family, spec.backbone, spec.boxes, spec.stages) == (SPARSE_RCNN, "resnet101", 300, 3)
+    assert (spec.resize, spec.classes[0]) == (Resize(1333, 800), "person")
+    assert "1333 x 800" in warnings[0] and "best 300 detections" in warnings[0] and "COCO's are assumed" in warnings[1]
+    with pytest.raises(DiffdetError, match="QueryInst"):
+        tensors.recognise({**theirs, "roi_head.mask_head.0.conv_logits.weight": torch.ones(1)})
 
 
 @pytest.mark.parametrize(
@@ -128,11 +151,15 @@ def test_nothing_in_a_checkpoint_or_its_configuration_runs(read, weights, tmp_pa
 
 
 def apply_edited(shared, family, old, new):
-    case = {BASELINE: "rediffdet_baseline_r50", DIFFUSIONDET_O: "diffusiondet_o_r50"}[family]
+    case, classes = {
+        BASELINE: ("rediffdet_baseline_r50", 15),
+        DIFFUSIONDET_O: ("diffusiondet_o_r50", 15),
+        SPARSE_RCNN: ("sparse_rcnn_mmdet_r50", 80),
+    }[family]
     text = (shared / "parity" / case / "config.txt").read_text()
     assert old in text
     settings = from_python(text.replace(old, new), "the test")
-    return mmengine.apply(replace(PUBLISHED[family], classes=("a",) * 15), settings)
+    return mmengine.apply(replace(PUBLISHED[family], classes=("a",) * classes), settings)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +176,12 @@ def apply_edited(shared, family, old, new):
         (DIFFUSIONDET_O, "ddim_sampling_eta=1.0", "ddim_sampling_eta=0.0", "ddim_sampling_eta"),
         (DIFFUSIONDET_O, "type='ReLU'", "type='GELU'", "act_cfg"),
         (DIFFUSIONDET_O, "mmdet.PackDetInputs", "mmdet.CenterCrop", "CenterCrop"),
+        (SPARSE_RCNN, "clip_border=False,", "", "clip_border"),  # upstream's default is to clip
+        (SPARSE_RCNN, "clip_border=False", "clip_border=False, add_ctr_clamp=True", "add_ctr_clamp"),
+        (SPARSE_RCNN, "0.5,", "0.1,", "target_stds"),
+        (SPARSE_RCNN, "use_sigmoid=True", "use_sigmoid=False", "use_sigmoid"),
+        (SPARSE_RCNN, "max_per_img=100", "max_per_img=300", "max_per_img"),
+        (SPARSE_RCNN, "num_proposals=100", "num_proposals=300", "num_proposals"),
     ],
 )
 def test_settings_that_are_not_honoured(shared, family, old, new, name):
@@ -160,6 +193,9 @@ def test_settings_that_are_honoured(shared):
     assert apply_edited(shared, DIFFUSIONDET_O, "snr_scale=2.0", "snr_scale=3").signal_scale == 3
     assert apply_edited(shared, DIFFUSIONDET_O, "sampling_timesteps=1", "sampling_timesteps=4").steps == 4
     assert apply_edited(shared, BASELINE, "iou_threshold=0.6", "iou_threshold=0.1").nms == 0.1
+    assert apply_edited(shared, SPARSE_RCNN, "num_heads=8", "num_heads=4").stage.heads == 4
+    unread = "max_per_img=100, score_thr=0.05, nms=dict(type='nms', iou_threshold=0.5)"
+    assert apply_edited(shared, SPARSE_RCNN, "max_per_img=100", unread).nms == 1
     pad = "type='mmdet.Resize'), dict(type='mmdet.Pad', size=(512, 512), pad_val=dict(img=(0, 0, 0)))"
     rule = apply_edited(shared, BASELINE, "type='mmdet.Resize')", pad).resize
     assert rule == Resize(512, 512, square=True) and (rule.scaled((50, 100)), rule.extent((50, 100))) == (

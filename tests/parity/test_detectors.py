@@ -1,4 +1,4 @@
-"""The four upstream families against their recordings, in PyTorch and from the ONNX graphs."""
+"""The five upstream families against their recordings, in PyTorch and from the ONNX graphs."""
 
 import json
 import os
@@ -33,6 +33,7 @@ FAMILIES = {
     "diffusiondet_o_r50": "diffusiondet-o",
     "diffusiondet_r50": "diffusiondet",
     "diffusiondet_mmdet_r50": "diffusiondet-mmdet",
+    "sparse_rcnn_mmdet_r50": "sparse-rcnn",
 }
 
 
@@ -91,8 +92,9 @@ def test_each_stage_fed_the_recorded_boxes(case):
         features = {**model.encode(image, size), "size": size}
         step = steps_of(recording) - 1
         own = {key.removeprefix(f"step{step}_"): value for key, value in recording.items()}
-        boxes, queries, time = tensor(as_boxes(own["boxes_in"])), None, None
-        start = model.to_boxes(tensor(own.get("state", recording["noise_0"])), features)
+        boxes = tensor(as_boxes(own["boxes_in"]))
+        queries, time = model.first_queries(boxes), None
+        start = model.to_boxes(tensor(own.get("state", noise_in_our_rows(recording)[0])), features)
         np.testing.assert_allclose(start, boxes, atol=5e-3)
         if model.diffusion:
             time = model.time(torch.tensor([float(recording["timesteps"][step])]))
@@ -178,9 +180,11 @@ def test_every_recording_through_the_sampling_loop(case, name, simulated_kernels
 
 def test_one_step_through_the_detector_then_other_settings(case):
     detector, recording = Detector(case.bundle.path, "onnxruntime"), case.runs[0][1]
-    assert matched_share(detector(case.image, noise=recording["noise_0"], score=0), recording) >= 0.97
+    assert matched_share(detector(case.image, noise=recording.get("noise_0"), score=0), recording) >= 0.97
     strip = case.image[:40]
-    if case.model.diffusion:
+    if case.model.spec.learnt_boxes:
+        assert len(detector(strip, score=0)) == 100
+    elif case.model.diffusion:
         assert len(detector(strip, boxes=50, steps=8, score=0)) > 50
     else:
         assert 900 < len(detector(strip, boxes=4000, score=0)) <= 4000

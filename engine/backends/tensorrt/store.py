@@ -33,6 +33,8 @@ class Profile(NamedTuple):
     @classmethod
     def of(cls, bundle: Bundle, batch: int = 1, boxes: int | None = None, size: int | None = None) -> "Profile":
         """The bundle's defaults where nothing is given, and always room for the probe."""
+        if boxes:
+            bundle.manifest.check_boxes(boxes)
         side = padded(size or bundle.manifest.resize.long_side)
         return cls(batch, boxes or boxes_for(bundle.manifest, (side, side)), side).fitting(probe.SHAPE)
 
@@ -137,7 +139,10 @@ class Engines:
     @property
     def command(self) -> str:
         """The command that builds these engines again."""
-        limits = " ".join(f"--max-{name} {limit}" for name, limit in self.record.profile._asdict().items())
+        profile = self.record.profile._asdict()
+        if self.bundle.manifest.learnt_boxes:
+            del profile["boxes"]
+        limits = " ".join(f"--max-{name} {limit}" for name, limit in profile.items())
         return f"{self.bundle.command('build')} --precision {self.record.precision} {limits}"
 
     def read(self, name: str) -> bytes:
