@@ -99,8 +99,11 @@ class PooledFiles:
             absent = [name for name in self._classes if class_key(name) not in ids]
             if absent:
                 log.warning("coco.json leaves out %s, which %s lacks", ", ".join(absent), self._coco.path)
+        names = dict(zip(categories, self._classes, strict=True))
         for entry, found in results:
-            yield from formats.coco_records(image_ids[entry.source], found, categories)
+            for record in formats.coco_records(image_ids[entry.source], found, categories):
+                # COCO's tools pass over the two names, with which the file can be scored on labels in any format.
+                yield {**record, "file_name": entry.name, "category_name": names[record["category_id"]]}
 
     def _write_coco(self, records: Iterable[dict[str, object]]) -> None:
         with self._owner.staged(self.paths["coco"][0]) as draft, draft.open("w") as file:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -123,4 +124,7 @@ def read_pairs(pairs: Mapping[Path, Sequence[Path]], yolo: Yolo) -> list[Sample]
         for image, own in readers.items():
             if not own:
                 raise DiffdetError(f"{image} has no label file; add one, without objects if it shows none")
-    return [_read_image(image, own) for image, own in readers.items()]
+    samples = [_read_image(image, own) for image, own in readers.items()]
+    if any(yolo in own.values() for own in labelled) and yolo.legend:
+        return [replace(sample, class_ids=yolo.legend.names) for sample in samples]
+    return samples

@@ -20,10 +20,10 @@ from .text import CLASS_COLUMN, Row, rows
 
 YAML = (".yaml", ".yml")
 
-_NAME_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
-_SHARES = (-0.5, 1.5)  # a corner may lie a little outside the image
-_CENTRE_COLUMNS = r" (c?x|x_?c\w*|cent\w+x) (c?y|y_?c\w*|cent\w+y) w(idth)? h(eight)?"
-_HEADER = re.compile(rf"{CLASS_COLUMN}({_CENTRE_COLUMNS}|( x\d+ y\d+)+)")
+NAME_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
+SHARES = (-0.5, 1.5)  # a corner may lie a little outside the image
+CENTRE_COLUMNS = r" (c?x|x_?c\w*|cent\w+x) (c?y|y_?c\w*|cent\w+y) w(idth)? h(eight)?"
+_HEADER = re.compile(rf"{CLASS_COLUMN}({CENTRE_COLUMNS}|( x\d+ y\d+)+)")
 _REMEDY = "write it as 'class cx cy w h' or 'class x1 y1 x2 y2 x3 y3 ...', or start it with # if it is a comment"
 
 
@@ -66,10 +66,10 @@ def read_legend(path: Path) -> Legend:
     return Legend(names, keypoints * columns)
 
 
-def _legend_near(labels: Path) -> Legend | None:
-    """From a folder of label files or the two folders above it."""
-    for folder in (absolute(labels), *absolute(labels).parents[:2]):
-        lists = [path for path in listing(folder, [".txt", ".names", ".labels"]) if path.name.lower() in _NAME_LISTS]
+def legend_near(labels: Path, levels_up: int = 2) -> Legend | None:
+    """Find the class names in a folder of label files, or in the folders above it."""
+    for folder in (absolute(labels), *absolute(labels).parents[:levels_up]):
+        lists = [path for path in listing(folder, [".txt", ".names", ".labels"]) if path.name.lower() in NAME_LISTS]
         found = descriptions(folder) or lists
         legends = [read_legend(path) for path in found]
         if any(other != legends[0] for other in legends):
@@ -89,7 +89,7 @@ def _annotation(row: Row, legend: Legend, shape: Sequence[int]) -> Annotation:
         raise ValueError(f"it has {len(row.fields)} fields")
     if label not in legend.names:
         raise ValueError(f"the dataset names no class {row.fields[0]}")
-    if min(shares) < _SHARES[0] or max(shares) > _SHARES[1]:
+    if min(shares) < SHARES[0] or max(shares) > SHARES[1]:
         raise ValueError("the coordinates are not shares of the image, from 0 to 1")
     name, pixels = legend.names[int(label)], np.reshape(shares, (-1, 2)) * shape[1::-1]
     if len(pixels) > 2:
@@ -105,18 +105,18 @@ class Yolo:
         self._folder, self._given = folder, legend
 
     @cached_property
-    def _legend(self) -> Legend | None:
-        return self._given or _legend_near(self._folder)
+    def legend(self) -> Legend | None:
+        return self._given or legend_near(self._folder)
 
     def owns(self, path: Path) -> bool:
         if path.suffix.lower() != ".txt" or any(part.lower().startswith(dota.FOLDERS) for part in path.parts[-3:-1]):
             return False
-        return not dota.starts_with_object(path) and self._legend is not None
+        return not dota.starts_with_object(path) and self.legend is not None
 
     def read(self, path: Path, shape: Sequence[int]) -> list[Annotation]:
-        assert self._legend is not None
+        assert self.legend is not None
         annotations = []
         for row in rows(path, _HEADER):
             with naming(row.place, _REMEDY):
-                annotations.append(_annotation(row, self._legend, shape))
+                annotations.append(_annotation(row, self.legend, shape))
         return annotations

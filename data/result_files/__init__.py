@@ -1,0 +1,10 @@
+"""Reads any detector's result files as `Detections` for the images of a labelled dataset.
+
+A format's reader reports only what its files state, as a `Table`. `reading` finds the files, and ties their images
+and classes to the dataset's.
+"""
+
+from .classes import parse_class_map
+from .reading import are_upright, read_results
+
+__all__ = ["are_upright", "parse_class_map", "read_results"]

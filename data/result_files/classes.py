@@ -1,0 +1,94 @@
+"""From the classes that result files name or number to a dataset's classes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...errors import DiffdetError
+from ..formats import word
+from ..labels.coco import Coco
+from ..labels.sample import Sample, class_key
+from ..labels.yolo import read_legend
+from .table import Key, Table
+
+
+def parse_class_map(options: Sequence[str]) -> dict[str, str]:
+    """Merge the values of `--class-map`: pairs such as "0=ship,van=car,boat=", or files that number the classes.
+
+    An empty new name drops the class. A file is a list of names, a YOLO YAML file or a COCO annotation file.
+    """
+    class_map: dict[str, str] = {}
+    for option in options:
+        path = Path(option)
+        if "=" not in option:
+            if not path.is_file():
+                raise DiffdetError(f"--class-map takes pairs such as 0=ship,van=car, or a file; {option} is neither")
+            names = Coco(path).classes if path.suffix.lower() == ".json" else read_legend(path).names
+            class_map.update({str(number): name for number, name in names.items()})
+            continue
+        for pair in filter(str.strip, re.split("[,;]", option)):
+            old, separator, new = (part.strip() for part in pair.partition("="))
+            if not old or not separator or "=" in new:
+                raise DiffdetError(f"--class-map: {pair.strip()!r} is not OLD=NEW; put commas between the pairs")
+            if class_map.setdefault(old, new) != new:
+                raise DiffdetError(f"--class-map maps {old!r} to both {class_map[old]!r} and {new!r}; keep one")
+    return class_map
+
+
+def _spelling(name: Key) -> str:
+    """A DOTA file's name has an underscore for any character that a file name cannot hold."""
+    return class_key(word(str(name)))
+
+
+class ClassIndex:
+    """Gives each class of the results its label. Classes that the dataset lacks are added after the scored ones."""
+
+    def __init__(self, samples: Sequence[Sample], class_map: Mapping[str, str], scored: Sequence[str] | None) -> None:
+        names = sorted({name for sample in samples for name in sample.names})
+        self._labelled = {_spelling(name): name for name in names}
+        self._dataset_ids = samples[0].class_ids or {}
+        self._map = {_spelling(old): new for old, new in class_map.items()}
+        self.scored = tuple(self._labelled.values() if scored is None else scored)
+        self.names = list(self.scored)
+        self._labels = {_spelling(name): label for label, name in enumerate(self.names)}
+        self.guessed: dict[int, int] = {}
+        """By label, each class number that was named by the dataset, whose numbering may not be the detector's."""
+
+    def _name(self, key: Key, table: Table, only_class: bool) -> tuple[str, bool]:
+        """Return a class's name after renaming, and whether it rests on the dataset's numbering."""
+        if isinstance(key, str) and (not key.isdecimal() or _spelling(key) in self._labelled):
+            return self._map.get(_spelling(key), key), False
+        number = int(key)
+        if str(number) in self._map:
+            name, guessed = self._map[str(number)], False
+        elif number in table.class_ids:
+            name, guessed = table.class_ids[number], False
+        elif number in self._dataset_ids:
+            name, guessed = self._dataset_ids[number], True
+        elif only_class and len(self._labelled) == 1:
+            name, guessed = next(iter(self._labelled.values())), False
+        else:
+            raise DiffdetError(
+                f"{table.path} has the class number {number}, which nothing names. Give the detector's list of names "
+                f"as --class-map FILE, or pairs such as --class-map {number}={self.scored[0]}; the dataset has "
+                + ", ".join(self.scored[:20])
+            )
+        return self._map.get(_spelling(name), name), guessed
+
+    def label(self, key: Key, table: Table, only_class: bool) -> int:
+        """Return the label of one of a table's classes, or -1 to drop it. `only_class` says that there is no other."""
+        name, guessed = self._name(key, table, only_class)
+        spelling = _spelling(name)
+        if not name or (spelling not in self._labels and spelling in self._labelled):
+            return -1
+        if spelling not in self._labels:
+            self._labels[spelling] = len(self.names)
+            self.names.append(name)
+        if guessed:
+            self.guessed[self._labels[spelling]] = int(key)
+        return self._labels[spelling]
+
+    def unknown(self) -> list[str]:
+        """Return the results' classes that the dataset does not know, not even as a class without objects."""
+        declared = set(map(_spelling, self._dataset_ids.values()))
+        return [name for name in self.names[len(self.scored) :] if _spelling(name) not in declared]

@@ -1,0 +1,106 @@
+"""Result files with one detection on each line: DOTA's, YOLO's and diffdet's CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import DiffdetError
+from ...geometry.boxes import corners
+from ..files import read_text
+from ..labels.fields import naming
+from ..labels.text import CLASS_COLUMN, rows
+from ..labels.yolo import CENTRE_COLUMNS, SHARES
+from ..tables import BOX
+from .table import MAX_BYTES, Table, number_rows, upright_corners
+
+DOTA_NAME = re.compile(r"task([12])_(.+)\.txt", re.IGNORECASE)
+
+_SCORE_COLUMN = r"(score|conf(idence)?)"
+_DOTA_HEADER = re.compile(rf"(img|image|file)\w* {_SCORE_COLUMN}(( x\d y\d){{4}}| xmin ymin xmax ymax)")
+_YOLO_HEADER = re.compile(rf"{CLASS_COLUMN}({CENTRE_COLUMNS}|( x\d y\d){{4}}) {_SCORE_COLUMN}")
+_YOLO_LINE = "'class cx cy w h score' or 'class x1 y1 x2 y2 x3 y3 x4 y4 score'"
+_CSV_COLUMNS = ("image", "class", "score", *BOX)
+
+
+def read_dota(path: Path) -> Table:
+    """Read `Task1_CLASS.txt`, of oriented boxes, or `Task2_CLASS.txt`, of upright ones."""
+    ((task, name),) = DOTA_NAME.findall(path.name)
+    layout = "image score " + ("x1 y1 x2 y2 x3 y3 x4 y4" if task == "1" else "xmin ymin xmax ymax")
+    width = len(layout.split()) - 1
+    images, places, fields = [], [], []
+    for row in rows(path, _DOTA_HEADER, MAX_BYTES):
+        if len(row.fields) <= width:
+            raise DiffdetError(f"{row.place} has {len(row.fields)} fields; write it as '{layout}'")
+        images.append(" ".join(row.fields[:-width]))
+        fields.append(row.fields[-width:])
+        places.append(row.place)
+    values = number_rows(fields, width, places.__getitem__)
+    outlines = values[:, 1:].reshape(-1, 4, 2) if task == "1" else upright_corners(values[:, 1:])
+    return Table(path, images, [name] * len(images), values[:, 0], outlines)
+
+
+def read_yolo(path: Path, image: str, class_ids: Mapping[int, str]) -> Table:
+    """Read one image's upright or oriented boxes, as Ultralytics writes them with `save_txt` and `save_conf`."""
+    lines = list(rows(path, _YOLO_HEADER, MAX_BYTES))
+    width = len(lines[0].fields) if lines else 6
+    for row in lines:
+        if len(row.fields) in (5, 9):
+            raise DiffdetError(
+                f"{row.place} has no score, and AP needs one. Save the results with scores: "
+                "save_conf=True in Ultralytics, or --format json in 'diffdet detect'"
+            )
+        if len(row.fields) != width or width not in (6, 10):
+            raise DiffdetError(f"{row.place} has {len(row.fields)} fields; write every line as {_YOLO_LINE}")
+    values = number_rows([row.fields[-1:] + row.fields[:-1] for row in lines], width, lambda index: lines[index].place)
+    scores, labels, shares = values[:, 0], values[:, 1], values[:, 2:]
+    faults = {
+        "its class is not a whole number": labels % 1 != 0,
+        # A large turned box may have a corner far outside the image, but not all four.
+        "its coordinates are not shares of the image, from 0 to 1": shares.min(1) > SHARES[1],
+    }
+    if width == 6:
+        faults["its box is not in shares of the image, from 0 to 1"] = shares[:, :2].max(1) > SHARES[1]
+        shares = upright_corners(np.hstack([shares[:, :2] - shares[:, 2:] / 2, shares[:, :2] + shares[:, 2:] / 2]))
+    for fault, faulty in faults.items():
+        if faulty.any():
+            raise DiffdetError(f"{lines[faulty.argmax()].place}: {fault}; write it as {_YOLO_LINE}")
+    return Table(
+        path, [image] * len(lines), labels.astype(int).tolist(), scores, shares.reshape(-1, 4, 2), True, class_ids
+    )
+
+
+def read_csv(path: Path) -> Table:
+    """Read the CSV of `diffdet detect`, also after a spreadsheet has saved it or several have been joined."""
+    text = read_text(path, MAX_BYTES)
+    header = re.search(r'(?im)^(?:.*[,;\t|])?[" ]*score[" ]*([,;\t|]).*', text)
+    delimiter = header[1] if header else ","
+    start = header.start() if header else 0
+    reader = csv.reader(io.StringIO(text[start:], newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines_before = text.count("\n", 0, start)
+    images, classes, places, fields = [], [], [], []
+    try:
+        titles = [cell.strip().lower() for cell in next(reader, [])]
+        if not set(_CSV_COLUMNS) <= set(titles):
+            raise DiffdetError(f"{path} needs a header with the columns {', '.join(_CSV_COLUMNS)}, as detect writes")
+        columns = [titles.index(name) for name in _CSV_COLUMNS]
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if not any(cells) or [cell.lower() for cell in cells] == titles:
+                continue
+            places.append(f"{path}, line {lines_before + reader.line_num}")
+            with naming(places[-1], "correct it"):
+                if len(cells) <= max(columns) or any(cells[len(titles) :]):
+                    raise ValueError(f"it has {len(cells)} fields, and the header {len(titles)}")
+                image, name, *values = (cells[column] for column in columns)
+            # `detect` puts an apostrophe before a name that a spreadsheet would run as a formula.
+            images.append(re.sub(r"^'(?=[=+\-@])", "", image))
+            classes.append(re.sub(r"^'(?=[=+\-@])", "", name))
+            fields.append([value.replace(",", ".") for value in values])
+    except csv.Error as error:
+        raise DiffdetError(f"{path} is not CSV ({error}); check that it is the right file") from None
+    table = number_rows(fields, 6, places.__getitem__)
+    return Table(path, images, classes, table[:, 0], corners(table[:, 1:]))
