@@ -9,7 +9,7 @@ from ..bundle import digest
 TABLE = "table"
 """The lowered head's further input: every cell of every feature map, (cells, channels), finest map first."""
 
-_VERSION = 4  # of the lowering: raise it with every change to what `cpu_lowering` writes
+_VERSION = 5  # of the lowering: raise it with every change to what `cpu_lowering` writes
 _WORTH_KEEPING = 32 << 20  # beside the loading of a larger graph, importing onnx to edit it costs little
 
 

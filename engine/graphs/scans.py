@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import add_node, array_of, inputs_of, name_of
-from .templates import call, sole_reader
+from .templates import EQUAL_TURNS, call, sole_reader
 
 _MOST_BOXES = 16  # in one turn of filtering
 _CACHED_VALUES = 1 << 20
@@ -177,18 +177,7 @@ _ATTEND = """({inputs}) => (attended) {{
     most = Constant<value_int = {most}>()
     counts = Shape<start = 2, end = 3>(values)
     count = Squeeze(counts)
-    last = Sub(count, one)
-    full_turns = Div(last, most)
-    turns = Add(full_turns, one)
-    fewer = Div(last, turns)
-    each = Add(fewer, one)
-    places = Mul(turns, each)
-    first = Range(zero, places, each)
-    second_axis = Constant<value_ints = [1]>()
-    firsts = Unsqueeze(first, second_axis)
-    within = Range(zero, each, one)
-    dealt = Add(firsts, within)
-    filled = Min(dealt, last)
+    {equal_turns}
     by_turn = Scan<num_scan_inputs = 1, body = attend (chosen) => (turn_attended) {{
         {lines}
         shares = Softmax<axis = -1>({logits})
@@ -251,6 +240,7 @@ def scan_attention(model: ir.Model) -> None:
         text = _ATTEND.format(
             inputs=", ".join(inputs.values()),
             most=_MOST_QUERIES,
+            equal_turns=EQUAL_TURNS,
             lines="\n".join(line for _, line in lines.values()),
             logits=logits,
         )

@@ -10,6 +10,26 @@ from .editing import add_weight
 
 DOMAIN = "diffdet.cpu"
 
+EQUAL_TURNS = """
+    last = Sub(count, one)
+    full_turns = Div(last, most)
+    turns = Add(full_turns, one)
+    fewer = Div(last, turns)
+    each = Add(fewer, one)
+    dealt_count = Mul(turns, each)
+    first = Range(zero, dealt_count, each)
+    second_axis = Constant<value_ints = [1]>()
+    firsts = Unsqueeze(first, second_axis)
+    within = Range(zero, each, one)
+    dealt = Add(firsts, within)
+    filled = Min(dealt, last)
+"""
+"""Nodes that deal `count` rows into equal turns of a Scan, each of `most` rows at most.
+
+They also read the scalars `zero` and `one`. They give `each`, and `filled` (turns, each): the index of every row,
+with the last one repeated to fill up the last turn.
+"""
+
 
 def call(model: ir.Model, text: str, inputs: Sequence[ir.Value | np.ndarray], name: str) -> ir.Value:
     """Append a call of the function `text`, which is "(inputs) => (output) { nodes }", and return its output.

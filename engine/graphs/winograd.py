@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import FLOAT, add_node, array_of, inputs_of, name_of
-from .templates import call, sole_reader
+from .templates import EQUAL_TURNS, call, sole_reader
 
 _FEWEST_CHANNELS = 128  # with fewer, the transforms and copies cost as much as is saved
 _PATCHES = 128  # at most, in one turn of the Scan
@@ -57,18 +57,9 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
 
     # Deal the patches into equal turns, and fill up the last turn with the last patch: rows (turns, 36, each).
     count = Size(corner)
-    last = Sub(count, one)
-    full_turns = Div(last, most)
-    turns = Add(full_turns, one)
-    fewer = Div(last, turns)
-    each = Add(fewer, one)
-    turn = Range(zero, turns, one)
-    turn_first = Mul(turn, each)
-    turn_firsts = Unsqueeze(turn_first, last_axes)
-    within = Range(zero, each, one)
-    dealt = Add(turn_firsts, within)
-    filled = Min(dealt, last)
-    dealt_corners = Gather(corner, filled)
+    EQUAL_TURNS
+    turn_patches = Unsqueeze(filled, second_axis)
+    dealt_corners = Gather(corner, turn_patches)
     cell_down = Constant<value = int64[36, 1] {CELL_DOWN}>()
     cell_across = Constant<value = int64[36, 1] {CELL_ACROSS}>()
     cell_starts = Mul(cell_down, padded_width)
@@ -168,6 +159,7 @@ def use_winograd(model: ir.Model, scanned: bool = True) -> None:
         relu = sole_reader(conv.outputs[0], "Relu") if len(conv.outputs[0].uses()) == 1 else None
         replaced = (relu or conv).outputs[0]
         fields = {
+            "EQUAL_TURNS": EQUAL_TURNS,
             "TILES": _SCANNED if scanned else _AT_ONCE,
             "PATCHES": _PATCHES if scanned else np.iinfo(np.int32).max,
             "INPUTS": inputs,
