@@ -5,16 +5,10 @@
 
 #include "filtered_roi_align.cu"
 #include "roi_align.cu"
+#include "roi_align_sizes.h"
 
 namespace diffdet {
 namespace {
-
-// Whether channels can move a field at a time, in 16-byte accesses.
-bool has_fields(const DiffdetRoiAlign& args) {
-  uintptr_t addresses = reinterpret_cast<uintptr_t>(args.output);
-  for (int i = 0; i < args.level_count; ++i) addresses |= reinterpret_cast<uintptr_t>(args.levels[i].data);
-  return args.channels % kField == 0 && addresses % 16 == 0;
-}
 
 const char* launch_failure() {
   const cudaError_t status = cudaGetLastError();
@@ -42,13 +36,11 @@ const char* invalid(const DiffdetRoiAlign& args) {
 const char* launch_roi_align(const DiffdetRoiAlign& args, cudaStream_t stream) {
   if (const char* failure = invalid(args)) return failure;
   if (args.batch == 0 || args.boxes_per_image == 0) return nullptr;
-  const bool fields = has_fields(args);
-  const int items = args.bins * args.bins * args.channels / (fields ? kField : 1);
-  const int blocks = divide_up(items, kRoiThreads), threads = 32 * divide_up(items, 32 * blocks);
   const auto by_fields = args.half ? diffdet_roi_align_half_fields : diffdet_roi_align_float_fields;
   const auto by_channels = args.half ? diffdet_roi_align_half : diffdet_roi_align_float;
-  const auto kernel = fields ? by_fields : by_channels;
-  kernel<<<dim3(args.batch * args.boxes_per_image, blocks), threads, 0, stream>>>(args);
+  const auto kernel = has_fields(args) ? by_fields : by_channels;
+  const LaunchSizes sizes = launch_sizes(args);
+  kernel<<<dim3(sizes.boxes, sizes.blocks_per_box), sizes.threads, 0, stream>>>(args);
   return launch_failure();
 }
 
@@ -60,7 +52,8 @@ const char* launch_filtered_roi_align(const DiffdetFilteredRoiAlign& args, cudaS
   const bool fits = pooling.bins * pooling.bins <= kMostBins && pooling.channels <= kMostChannels && args.dynamic <= kMostDynamic;
   if (!fits || pooling.channels % kTile || args.dynamic % kTile) return "the filter does not take a stage of this size";
   if (pooling.batch == 0 || pooling.boxes_per_image == 0) return nullptr;
-  diffdet_filtered_roi_align<<<pooling.batch * pooling.boxes_per_image, kRoiThreads, 0, stream>>>(args);
+  const LaunchSizes sizes = launch_sizes(args);
+  diffdet_filtered_roi_align<<<dim3(sizes.boxes, sizes.blocks_per_box), sizes.threads, 0, stream>>>(args);
   return launch_failure();
 }
 

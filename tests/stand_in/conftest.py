@@ -57,10 +57,6 @@ class StandIn:
     def live_objects(self):
         return self._library.stand_in_live_objects() + tensorrt_double.live_contexts()
 
-    @property
-    def used_memory(self):
-        return self._library.stand_in_used_memory()
-
 
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):

@@ -134,7 +134,6 @@ extern "C" const char* stand_in_take_calls() {
 }
 
 extern "C" size_t stand_in_live_objects() { return device_memory.size() + pinned_memory.size() + graphs + streams.size(); }
-extern "C" size_t stand_in_used_memory() { return used_memory(); }
 extern "C" int stand_in_holds(uintptr_t address, size_t bytes) { return within(device_memory, address, bytes); }
 extern "C" int stand_in_is_capturing() { return capturing != nullptr; }
 extern "C" void stand_in_note(const char* call) { note(call); }

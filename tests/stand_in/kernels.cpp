@@ -10,6 +10,7 @@
 #include "nms.cu"
 #include "resize.cu"
 #include "roi_align.cu"
+#include "roi_align_sizes.h"
 
 namespace {
 
@@ -40,6 +41,14 @@ extern "C" void simulate(const char* name, const Dim* grid, const Dim* block, co
   const std::lock_guard lock(one_at_a_time);
   const Entry& kernel = kKernels.at(name);
   simulator::launch(*grid, *block, [&] { kernel.run(arguments); });
+}
+
+extern "C" void plugin_roi_align_sizes(const DiffdetRoiAlign* args, diffdet::LaunchSizes* sizes) {
+  *sizes = diffdet::launch_sizes(*args);
+}
+
+extern "C" void plugin_filtered_roi_align_sizes(const DiffdetFilteredRoiAlign* args, diffdet::LaunchSizes* sizes) {
+  *sizes = diffdet::launch_sizes(*args);
 }
 
 extern "C" void simulated_iou(const diffdet::Box* a, const diffdet::Box* b, float* result, int count) {

@@ -59,6 +59,6 @@ def driver():
     simulator()
     library = ctypes.CDLL(str(_build("libcuda.so.1", "driver.cpp", f"-I{cuda_headers()}")), ctypes.RTLD_GLOBAL)
     library.stand_in_take_calls.restype = ctypes.c_char_p
-    library.stand_in_live_objects.restype = library.stand_in_used_memory.restype = ctypes.c_size_t
+    library.stand_in_live_objects.restype = ctypes.c_size_t
     library.stand_in_holds.argtypes = ctypes.c_size_t, ctypes.c_size_t
     return library
