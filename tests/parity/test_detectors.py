@@ -170,7 +170,10 @@ def test_every_recording_through_the_sampling_loop(case, name, simulated_kernels
         pixels, angles = box_errors(boxes, wanted)
         median, most = (0.25, 2) if "rediffdet" in case.name and job.shape.width == 1024 else (0.05, 0.5)
         assert np.median(pixels) <= median and (pixels <= most).mean() >= 0.97 and (angles <= 5e-3).mean() >= 0.97
-        logits = abs(torch.tensor(scores).double().logit().numpy() - recording["step0_logits"]).max(1)
+        # Sparse R-CNN's logits reach -23. ONNX Runtime's sigmoid is exact to 1e-7, so scores cannot give those back.
+        floor = -10 if case.name == "sparse_rcnn_mmdet_r50" else -np.inf
+        recovered = torch.tensor(scores).double().logit().numpy()
+        logits = abs(recovered.clip(floor) - recording["step0_logits"].clip(floor)).max(1)
         assert np.median(logits) <= 5e-3 and (logits <= 0.05).mean() >= 0.97
 
         pooled = (np.stack(part) for part in zip(*results[: pooled_by_upstream(case, steps)], strict=True))
