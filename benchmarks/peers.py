@@ -135,7 +135,7 @@ class Runner(TorchBackend):
         best, order = best.flatten().sort(descending=True)
         pairs = pairs.flatten()[order]
         rows = torch.cat([boxes[pairs // classes], best[:, None], pairs[:, None] % classes], 1)[best >= settings.score]
-        if settings.manifest.clip != "corners":
+        if not settings.manifest.upright:
             return rows.cpu().numpy()[np.array(_rotated_nms(rows[:, :5], rows[:, 6], settings.manifest.nms), bool)]
         corners = torchvision.ops.box_convert(rows[:, :4], "cxcywh", "xyxy")
         return (

@@ -2,11 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 _FEWEST, _MOST = 3, 2000
+_TURN_SECONDS = 0.01  # a shorter call repeats within its turn
+_STABLE_ROUNDS = 20  # fewer say little about p90
+STABLE_WITHIN = 0.015
+"""A median is stable once its 95% confidence interval reaches no further than this share to either side."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class Timing:
     p90: float
     p99: float
     runs: int
+    p10: float | None = None
+    stable: bool | None = None  # whether the median had settled; only `measure_in_turns` tests that
 
     def __str__(self) -> str:
         return f"{self.median:9.3f} {self.p90:9.3f} {self.p99:9.3f} {self.runs:6}"
@@ -36,8 +42,8 @@ def _durations(call: Callable[[], object], seconds: float, fewest: int) -> list[
 
 
 def _summary(durations: list[float], per: int) -> Timing:
-    median, p90, p99 = np.percentile(np.array(durations) * 1000 / per, [50, 90, 99]).tolist()
-    return Timing(median, p90, p99, len(durations))
+    p10, median, p90, p99 = np.percentile(np.array(durations) * 1000 / per, [10, 50, 90, 99]).tolist()
+    return Timing(median, p90, p99, len(durations), p10)
 
 
 def measure(call: Callable[[], object], seconds: float, per: int = 1) -> Timing:
@@ -48,7 +54,7 @@ def measure(call: Callable[[], object], seconds: float, per: int = 1) -> Timing:
 
 
 def measure_stages(stages: Callable[[], Iterator[str]], seconds: float) -> dict[str, Timing]:
-    """The same for work that yields the name of each of its stages when that has finished."""
+    """Time each stage of work that yields a stage's name when that stage has finished."""
     durations: dict[str, list[float]] = {}
 
     def run_once() -> None:
@@ -58,16 +64,53 @@ def measure_stages(stages: Callable[[], Iterator[str]], seconds: float) -> dict[
             start = time.perf_counter()
 
     runs = measure(run_once, seconds).runs
-    return {name: _summary(own[-runs:], 1) for name, own in durations.items()}
+    return {name: _summary(stage[-runs:], 1) for name, stage in durations.items()}
 
 
-def measure_each(calls: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
-    """The same for several calls, which take turns, so that a drift in the machine's speed does not reorder them."""
+def _medians(rounds: list[list[float]]) -> tuple[np.ndarray, np.ndarray]:
+    """Each call's median in seconds, and whether it is stable, from durations shaped (rounds, calls).
+
+    Other work on the machine slows a whole round. So each duration is taken relative to its round's geometric mean,
+    and the median of those ratios is scaled by the median round.
+    """
+    logs = np.log(rounds)
+    count, calls = logs.shape
+    levels = logs.mean(1, keepdims=True) if calls > 1 else np.zeros((count, 1))
+    ratios = logs - levels
+    reach = min(0.5, 0.98 / count**0.5)  # the ranks that bound a median's 95% interval: 1.96 binomial deviations
+    low, middle, high = np.quantile(ratios, [0.5 - reach, 0.5, 0.5 + reach], axis=0)
+    stable = ((high - low) / 2 <= STABLE_WITHIN) & (count >= _STABLE_ROUNDS)
+    return np.exp(middle + np.median(levels)), stable
+
+
+def _take_turn(call: Callable[[], object], rewarm: bool) -> list[float]:
+    if rewarm:
+        call()
+    durations = _durations(call, _TURN_SECONDS, 1)
+    return durations[1:] or durations  # a short call's first run meets the previous call's caches
+
+
+def measure_in_turns(calls: Sequence[Callable[[], object]], seconds: float, rewarm: bool = False) -> list[Timing]:
+    """Time the calls one after another, round after round, until every median is stable.
+
+    Args:
+        seconds: the most time to spend for each call. Three rounds are always run.
+        rewarm: start each turn with an untimed run, for calls that may evict each other's compiled graphs.
+    """
     for call in calls:
         call()  # may build, compile or capture
     durations: list[list[float]] = [[] for _ in calls]
-    for _ in range(_FEWEST):
-        for call, own in zip(calls, durations, strict=True):
-            turn = _durations(call, seconds / _FEWEST, 1)
-            own += turn[1:] if len(turn) > 1 else turn  # a short call's first run meets the last one's caches
-    return [_summary(own, 1) for own in durations]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds * len(calls)
+    while True:
+        turns = [_take_turn(call, rewarm) for call in calls]
+        for so_far, turn in zip(durations, turns, strict=True):
+            so_far.extend(turn)
+        rounds.append([float(np.median(turn)) for turn in turns])
+        medians, stable = _medians(rounds)
+        if len(rounds) >= _FEWEST and (stable.all() or time.perf_counter() >= deadline):
+            break
+    return [
+        replace(_summary(timed, 1), median=1000 * median, stable=is_stable)
+        for timed, median, is_stable in zip(durations, medians.tolist(), stable.tolist(), strict=True)
+    ]

@@ -2,11 +2,12 @@
 
 import tempfile
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from . import options
 
-_STEPS, _REPORTED = (1, 2, 4), 3
+_STEPS, _REPORTED = (1, 2, 4), 5
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -17,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     import numpy as np
 
-    from ..benchmarks.report import files, page, sweep
+    from ..benchmarks.report import files, summary, sweep
     from ..data.drawing import annotate, contact_sheet, encode, write_picture
     from ..data.labels.sample import Labelled, Sample
     from ..data.ownership import Owner
@@ -46,10 +47,17 @@ def run(args: Namespace) -> None:
             scene, ships = radar_scene(256, 256, seed)
             write_picture(path := Path(scratch, f"simulated-{seed}.png"), scene)
             samples.append(Sample.of(path, [Labelled(box, "ship") for box in ships]))
-        grid = sweep.Grid([detector.precision], counts, boxes=(30, 100), ensembles=["all"], seeds=range(2))
         if "ship" in detector.classes:
-            result = sweep.run(args.model, detector.backend, samples, grid, dataset="simulated scenes", seconds=0)
-            result.about["folder"] = "a temporary folder"
+            request = sweep.Request(
+                models=[args.model],
+                backend=detector.backend,
+                precisions=[detector.precision],
+                ensembles=["all"],
+                seeds=range(2),
+                seconds=0.2,
+                command=args.command_line,
+            )
+            result = replace(sweep.run(samples, "simulated scenes", request), folder="a temporary folder")
             files.write(result, owner, args.out)
-            print(page.answer(result, None), f"See {args.out / files.PAGE}", sep="\n")
+            print(*summary.answers(result), f"See {args.out / files.PAGE}", sep="\n")
     print(f"See {args.out / 'steps.png'}")

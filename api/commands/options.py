@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,9 +72,22 @@ def add_bundle(parser: ArgumentParser) -> None:
     parser.add_argument("bundle", nargs="?", type=Path, metavar="BUNDLE", help="default: the built-in model")
 
 
-def add_model(parser: ArgumentParser, precision: bool = True) -> None:
-    parser.add_argument("--model", type=Path, metavar="BUNDLE", help="default: the built-in model")
+class _OneModel(Action):
+    """Refuses a second --model, where argparse would keep the last one in silence."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, value: object, option: str | None = None) -> None:
+        if args.model is not None:
+            parser.error("--model was given twice, but this command runs one model ('diffdet report' takes several)")
+        args.model = value
+
+
+def add_backend(parser: ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, help="default: the best present")
+
+
+def add_model(parser: ArgumentParser, precision: bool = True) -> None:
+    parser.add_argument("--model", type=Path, action=_OneModel, metavar="BUNDLE", help="default: the built-in model")
+    add_backend(parser)
     if precision:
         parser.add_argument("--precision", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on a CPU")
 

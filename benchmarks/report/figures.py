@@ -46,6 +46,13 @@ def styled_figure(width: float = COLUMN_INCHES, height: float = 2.5) -> Iterator
         yield Figure((width, height), layout="constrained")
 
 
+def fix_layout(figure: Figure) -> None:
+    """Lay a finished figure out now and for good, so that its positions are known and each file need not do it."""
+    with quietly():
+        figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+
+
 def save(figure: Figure, kind: str = "png", dpi: int = 300) -> bytes:
     """The figure as a file in one of `FORMATS`."""
     file = io.BytesIO()

@@ -18,6 +18,7 @@ th:first-child, td:first-child { text-align: left }
 .answer { background: #eaf3fa; border-left: 4px solid #0072b2; padding: .7rem 1rem }
 .warning { background: #fdf3e4; border-left: 4px solid #e69f00; padding: .7rem 1rem }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 1rem }
+.plots img { width: 100% } .plots figure { margin-bottom: 1.5rem }
 figure { margin: 0 } figcaption { color: #555c64; font-size: 14px }
 """
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

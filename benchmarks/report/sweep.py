@@ -1,161 +1,275 @@
-"""Measures every combination of precision, steps, boxes and ensemble rule, over several seeds."""
+"""Measures models at every combination of precision, steps, boxes and ensemble rule, over several seeds."""
 
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...data.drawing import annotate
 from ...data.images import open_image
-from ...data.labels import Sample
+from ...data.labels import Sample, class_key
 from ...data.progress import progress
+from ...data.result_files import are_upright, read_results
 from ...data.sources import absolute
+from ...engine import ENSEMBLES
 from ...engine.backends.tensorrt import library
-from ...engine.bundle import Bundle
+from ...engine.bundle import Bundle, Manifest, open_model
 from ...engine.detector import Detector
-from ...engine.settings import Settings
+from ...engine.settings import Options, Settings
 from ...engine.tiling import representative_tile
 from ...errors import DiffdetError
 from .. import machine
-from ..accuracy import Accuracy, Scorer, unknown_classes, upright
+from ..accuracy import Accuracy, Scorer, judge_all, unknown_classes, upright
+from ..bootstrap import Resampled, resample
+from ..provenance import Provenance
 from ..sweeping import sweep as sweep_image
-from ..timing import Timing, measure_each
+from ..timing import Timing, measure_in_turns
+from .results import Method, Point, Setting, Sweep
 
 MAX_RUNS = 2000
 INT8_ON_RTX = "int8 is never recommended on TensorRT-RTX, where it moves more bytes than fp16"
+_MOST_DRAWN_STEPS = 8
 
 
-class Setting(NamedTuple):
-    precision: str
-    steps: int
-    boxes: int
-    ensemble: str
+class ResultFiles(NamedTuple):
+    """Another detector's output on the dataset, and the latency that the user measured for it."""
 
-    def __str__(self) -> str:
-        return " ".join(f"--{name} {value}" for name, value in self._asdict().items())
-
-
-@dataclass(frozen=True)
-class Grid:
-    precisions: Sequence[str | None]
-    steps: Sequence[int]
-    boxes: Sequence[int]
-    ensembles: Sequence[str]
-    seeds: Sequence[int]
-
-    def runs(self) -> list[dict[str, Any]]:
-        """With one step the ensemble rules are the same, so only the first is run."""
-        combinations = itertools.product(self.steps, self.boxes, self.seeds, self.ensembles)
-        runs = [dict(zip(("steps", "boxes", "seed", "ensemble"), own, strict=True)) for own in combinations]
-        return [run for run in runs if run["steps"] != 1 or run["ensemble"] == self.ensembles[0]]
+    name: str
+    path: Path
+    latency_ms: float
 
 
 @dataclass(frozen=True)
-class Point:
-    setting: Setting
-    seeds: list[Accuracy]
-    latency: Timing
+class Request:
+    """What to measure. Empty `steps`, `boxes` and `precisions` stand for each model's defaults."""
 
-    def values(self, metric: str, name: str | None = None) -> np.ndarray:
-        """One for each seed; of one class, or of the mean."""
-        return np.array([getattr(own.mean if name is None else own.classes[name], metric) for own in self.seeds])
-
-    def mean(self, metric: str, name: str | None = None) -> float:
-        return float(self.values(metric, name).mean())
-
-    def spread(self, metric: str, name: str | None = None) -> float | None:
-        """The standard deviation over seeds, which one seed cannot give."""
-        return float(self.values(metric, name).std(ddof=1)) if len(self.seeds) > 1 else None
-
-
-@dataclass
-class Sweep:
-    about: dict[str, Any]
-    metric: str  # by which settings are ranked
-    points: list[Point] = field(default_factory=list)
-    refinement: list[np.ndarray] = field(default_factory=list)  # one image, drawn after each step
-    unadvised: str | None = None  # a precision that is measured, but kept off the front
-
-    def front(self) -> list[Point]:
-        """Fastest first, the settings that no faster one matches."""
-        front: list[Point] = []
-        for point in sorted(self.points, key=lambda point: point.latency.median):
-            if point.setting.precision == self.unadvised:
-                continue
-            if not front or point.mean(self.metric) > front[-1].mean(self.metric):
-                front.append(point)
-        return front
-
-    def best(self, budget_ms: float | None = None) -> Point | None:
-        within = [point for point in self.front() if budget_ms is None or point.latency.median <= budget_ms]
-        return within[-1] if within else None
+    models: Sequence[Path | None] = (None,)  # None is the built-in model
+    results: Sequence[ResultFiles] = ()
+    class_map: dict[str, str] | None = None  # for the result files
+    backend: str | None = None
+    precisions: Sequence[str] = ()
+    steps: Sequence[int] = ()
+    boxes: Sequence[int] = ()
+    ensembles: Sequence[str] = ENSEMBLES
+    seeds: Sequence[int] = (0, 1, 2)
+    scenes: Options = field(default_factory=Options)  # tiles, bands and levels
+    upright: bool = False  # score oriented models on upright boxes too
+    rule: str = "area"
+    metric: str = "map"
+    budget_ms: float | None = None
+    seconds: float = 10.0  # the most for timing each setting
+    command: str | None = None
 
 
-def _typical(samples: Sequence[Sample], settings: Settings) -> tuple[Sample, np.ndarray, int]:
-    """Of the images of the median size, the one with the most objects; a tile of it; and its number of tiles."""
+def runs_of(manifest: Manifest, manifests: Sequence[Manifest], request: Request) -> list[Settings]:
+    """The runs of one model on each image, where `manifests` are those of all the models.
+
+    A model with fixed steps or boxes keeps its own while the others are swept. If no model can take the values that
+    were asked for, `Settings` refuses them and says why.
+    """
+    steps = sorted(set(request.steps)) or ([1, 2, 4] if manifest.timesteps else [1])
+    if not manifest.timesteps and any(other.timesteps for other in manifests):
+        steps = [1]
+    shares = (1,) if manifest.learnt_boxes else (6, 3, 1)
+    boxes = sorted(set(request.boxes) or {max(1, manifest.boxes // share) for share in shares})
+    if manifest.learnt_boxes and not all(other.learnt_boxes for other in manifests):
+        boxes = [manifest.boxes]
+    seeds = request.seeds[:1] if manifest.learnt_boxes else request.seeds
+    ensembles = sorted(set(request.ensembles))
+    if len(steps) * len(boxes) * len(seeds) * len(ensembles) * max(1, len(set(request.precisions))) > MAX_RUNS:
+        raise DiffdetError(f"this sweep has over {MAX_RUNS} runs for each image; give fewer values or seeds")
+    return [
+        Settings.of(
+            manifest, {**request.scenes, "steps": step, "boxes": count, "seed": seed, "ensemble": rule, "score": 0}
+        )
+        for step, count, seed, rule in itertools.product(steps, boxes, seeds, ensembles)
+        if step > 1 or rule == ensembles[0]  # with one step the rules are the same
+    ]
+
+
+def _names(request: Request) -> list[str]:
+    """A model goes by its folder's name, or by its whole path if that name is not unique."""
+    short = [absolute(model).name if model else "built-in" for model in request.models]
+    names = [name if short.count(name) == 1 else str(model) for name, model in zip(short, request.models, strict=True)]
+    every = [*names, *(files.name for files in request.results)]
+    for name in every:
+        if every.count(name) > 1:
+            raise DiffdetError(
+                f"two detectors are called {name}; give each --model once, and each --results its own name"
+            )
+    return names
+
+
+def _labels_for(samples: Sequence[Sample], detects_upright: bool, request: Request) -> tuple[Sequence[Sample], bool]:
+    """The labels that a detector is scored on, and whether they are all upright."""
+    if detects_upright:
+        return upright(samples), True
+    if request.upright:  # the scorer matches a label that is marked upright with the detections' upright boxes
+        return [replace(sample.as_upright(), upright=np.ones_like(sample.upright)) for sample in samples], True
+    return samples, all(sample.upright.all() for sample in samples)
+
+
+def _scored_classes(samples: Sequence[Sample], classes: tuple[str, ...]) -> frozenset[str]:
+    labels = np.unique(np.concatenate([sample.labels(classes)[~sample.difficult] for sample in samples]))
+    return frozenset(class_key(classes[label]) for label in labels if label >= 0)
+
+
+def _typical_frame(samples: Sequence[Sample], settings: Settings) -> tuple[np.ndarray, str]:
+    """The pixels to time, and their description: the fullest image of the median size, or one tile of it."""
     areas = [np.prod(open_image(sample.image, settings.reading).shape) for sample in samples]
     median = sorted(areas)[len(areas) // 2]
     sample = max((s for s, area in zip(samples, areas, strict=True) if area == median), key=lambda s: len(s.boxes))
     tile = representative_tile(open_image(sample.image, settings.reading), settings)
-    return sample, np.asarray(tile.pixels), len(tile.place.tiling)
+    pixels, tiles = np.asarray(tile.pixels), len(tile.place.tiling)
+    part = f"a tile, one of {tiles}, of " if tiles > 1 else ""
+    return pixels, f"{part}{sample.image.name}, {pixels.shape[1]} x {pixels.shape[0]}"
 
 
-def run(
-    model: Path | None,
-    backend: str | None,
-    samples: Sequence[Sample],
-    grid: Grid,
-    *,
-    dataset: str,
-    rule: str = "area",
-    metric: str = "map",
-    seconds: float = 0.5,
-    **scenes: Any,
-) -> Sweep:
-    """`seconds` go to timing each setting; `scenes` are the options for tiles, bands and levels."""
-    bundle, runs = Bundle.open(model), grid.runs()
-    if len(runs) * len(grid.precisions) > MAX_RUNS:
-        raise DiffdetError(f"this sweep has over {MAX_RUNS} runs for each image; give fewer values or seeds")
-    variants = [Settings.of(bundle.manifest, {**run, **scenes, "score": 0}) for run in runs]  # type: ignore[typeddict-item]
-    for later in grid.precisions[1:]:
-        Detector(model, backend, later).close()  # one that cannot run is refused before the others' work
-    unknown = unknown_classes(samples, bundle.manifest.classes)
-    samples = upright(samples) if bundle.manifest.upright else samples
-    shown, pixels, tiles = _typical(samples, variants[0])
-    timed = f"{'a tile, one of ' + str(tiles) + ', of ' if tiles > 1 else ''}{shown.image.name}"
-    about = {"dataset": dataset, "images": len(samples), "unknown": unknown, "rule": rule, "seeds": list(grid.seeds)}
-    about |= {"timed_on": f"{timed}, {pixels.shape[1]} x {pixels.shape[0]}", "machine": machine.describe()}
-    about["folder"] = os.path.relpath(os.path.commonpath([absolute(sample.image).parent for sample in samples]))
-    sweep = Sweep({"model": str(model or "built-in"), "family": bundle.manifest.family, **about}, metric)
+def _advice(detector: Detector) -> str | None:
+    is_int8_on_rtx = (detector.backend, detector.precision) == ("tensorrt", "int8") and library.library().rtx
+    return INT8_ON_RTX if is_int8_on_rtx else None
 
-    precisions = list(grid.precisions)
-    for precision in precisions:
-        with Detector(model, backend, precision) as detector:
-            if (detector.backend, detector.precision) == ("tensorrt", "int8") and library.library().rtx:
-                sweep.unadvised, sweep.about["advice"] = "int8", INT8_ON_RTX
-                if len(precisions) == 1:
-                    precisions.append("fp16")  # so that there is a setting to recommend
-            sweep.about |= {"backend": detector.backend, "device": detector.device}
-            scorers = [Scorer(detector.classes) for _ in variants]
-            for sample in progress(samples, f"sweeping {detector.precision}", len(samples)):
-                for scorer, found in zip(scorers, sweep_image(detector, sample.image, variants), strict=True):
-                    scorer.add(sample, found)
-            seeds: dict[Setting, list[Accuracy]] = {}
-            for own, scorer in zip(variants, scorers, strict=True):
-                setting = Setting(detector.precision, own.steps, own.boxes, own.ensemble)
-                seeds.setdefault(setting, []).append(scorer.result(rule))
-            frames = [
-                partial(detector, pixels, steps=s.steps, boxes=s.boxes, ensemble=s.ensemble, tile=0) for s in seeds
-            ]
-            sweep.points += map(Point, seeds, seeds.values(), measure_each(frames, seconds))
-            if not sweep.refinement:
-                steps = detector.steps(
-                    pixels, steps=min(8, max(grid.steps)), boxes=max(grid.boxes), ensemble="last", tile=0
-                )
-                sweep.refinement = [annotate(pixels, found, 1024) for found in steps]
-    return sweep
+
+class _Scored(NamedTuple):
+    """A setting whose accuracy is known, and whose latency is still to be measured."""
+
+    model: "_Model"
+    detector: Detector
+    setting: Setting
+    seeds: list[Accuracy]
+    resampled: Resampled
+
+    def run_frame(self) -> None:
+        _, steps, boxes, ensemble = self.setting
+        self.detector(self.model.frame, steps=steps, boxes=boxes, ensemble=ensemble, tile=0)
+
+    def with_latency(self, latency: Timing) -> Point:
+        return Point(self.model.method, self.setting, self.seeds, self.resampled, latency, _advice(self.detector))
+
+
+class _Model:
+    """A model, open at each precision until `opened` closes, so that all settings can be timed in the same turns."""
+
+    def __init__(
+        self,
+        name: str,
+        path: Path | None,
+        variants: list[Settings],
+        samples: Sequence[Sample],
+        request: Request,
+        opened: ExitStack,
+    ) -> None:
+        manifest = variants[0].manifest
+        unknown = unknown_classes(samples, manifest.classes)
+        self._variants, self._rule = variants, request.rule
+        self._samples, is_upright = _labels_for(samples, manifest.upright, request)
+        precisions = dict.fromkeys(request.precisions) or [None]
+        self.detectors = [opened.enter_context(Detector(path, request.backend, precision)) for precision in precisions]
+        first = self.detectors[0]
+        if all(map(_advice, self.detectors)):  # so that there is a setting to recommend
+            self.detectors.append(opened.enter_context(Detector(path, request.backend, "fp16")))
+        self.frame, timed_on = _typical_frame(samples, variants[0])
+        self.method = Method(
+            name=name,
+            path=str(path or "built-in"),
+            classes=_scored_classes(samples, manifest.classes),
+            upright=is_upright,
+            unknown=unknown,
+            family=manifest.family,
+            backend=first.backend,
+            device=first.device,
+            timed_on=timed_on,
+            provenance=Provenance.record(request.command, first.bundle, first.backend),
+        )
+
+    def score(self, detector: Detector) -> list[_Scored]:
+        scorers = [Scorer(detector.classes) for _ in self._variants]
+        for sample in progress(self._samples, f"sweeping {detector.precision}", len(self._samples)):
+            for scorer, found in zip(scorers, sweep_image(detector, sample.image, self._variants), strict=True):
+                scorer.add(sample, found)
+        by_setting: dict[Setting, list[Scorer]] = {}
+        for variant, scorer in zip(self._variants, scorers, strict=True):
+            setting = Setting(detector.precision, variant.steps, variant.boxes, variant.ensemble)
+            by_setting.setdefault(setting, []).append(scorer)
+        return [
+            _Scored(self, detector, setting, [seed.result(self._rule) for seed in seeds], resample(seeds, self._rule))
+            for setting, seeds in progress(by_setting.items(), "bootstrapping", len(by_setting), "setting")
+        ]
+
+    def draw_steps(self) -> list[np.ndarray]:
+        largest = self._variants[-1]
+        steps = min(_MOST_DRAWN_STEPS, largest.steps)
+        detections = self.detectors[0].steps(self.frame, steps=steps, boxes=largest.boxes, ensemble="last", tile=0)
+        return [annotate(self.frame, found, 1024) for found in detections]
+
+
+def _score_files(files: ResultFiles, samples: Sequence[Sample], classes: tuple[str, ...], request: Request) -> Point:
+    """Result files are scored on the first model's `classes`, so that the two means compare."""
+    results = read_results(files.path, samples, request.class_map, classes)
+    labelled, is_upright = _labels_for(samples, are_upright(results), request)
+    scorer = judge_all(labelled, results)
+    scored, unknown = _scored_classes(samples, classes), unknown_classes(samples, classes)
+    method = Method(files.name, str(files.path), scored, is_upright, unknown)
+    given = Timing(files.latency_ms, files.latency_ms, files.latency_ms, runs=0)
+    return Point(method, None, [scorer.result(request.rule)], resample([scorer], request.rule), given)
+
+
+def run(samples: Sequence[Sample], dataset: str, request: Request) -> Sweep:
+    """Score and time all that `request` names on `samples`, which the report calls `dataset`.
+
+    Raises:
+        DiffdetError: before the long work starts, for a model, setting or result file that cannot be used.
+    """
+    names = _names(request)
+    manifests = [open_model(model).manifest for model in request.models]
+    variants = [runs_of(manifest, manifests, request) for manifest in manifests]
+    with ExitStack() as opened:
+        models = [
+            _Model(name, path, runs, samples, request, opened)
+            for name, path, runs in zip(names, request.models, variants, strict=True)
+        ]
+        others = [_score_files(files, samples, manifests[0].classes, request) for files in request.results]
+        scored = [setting for model in models for detector in model.detectors for setting in model.score(detector)]
+        compiles_shapes = any(model.method.backend == "openvino" or model.method.device != "CPU" for model in models)
+        timings = measure_in_turns([setting.run_frame for setting in scored], request.seconds, rewarm=compiles_shapes)
+        points = [setting.with_latency(timing) for setting, timing in zip(scored, timings, strict=True)]
+        refinement = models[0].draw_steps()
+    return Sweep(
+        dataset=dataset,
+        folder=os.path.relpath(os.path.commonpath([absolute(sample.image).parent for sample in samples])),
+        images=len(samples),
+        rule=request.rule,
+        seeds=list(request.seeds),
+        scenes=dict(request.scenes),
+        metric=request.metric,
+        budget_ms=request.budget_ms,
+        machine=machine.describe(),
+        points=[*points, *others],
+        refinement=refinement,
+    )
+
+
+def check_can_save(models: Sequence[Path | None]) -> None:
+    """Refuse, before any measuring, models whose default `save_default` could not change."""
+    if len(models) > 1:
+        raise DiffdetError("--save-default changes one bundle; run it with a single --model")
+    bundle = Bundle.open(models[0])
+    if not bundle.writable:
+        raise DiffdetError(f"{bundle.path} cannot be changed; copy that folder, and give the copy as --model")
+
+
+def save_default(point: Point) -> None:
+    """Write a point's setting into its bundle's manifest. The precision holds only for the back end that ran."""
+    assert point.setting and point.method.backend
+    bundle = Bundle.open(point.method.path)
+    precision, steps, boxes, ensemble = point.setting
+    precisions = {**bundle.manifest.precisions, point.method.backend: precision}
+    saved = replace(
+        bundle.manifest, steps=steps, boxes=boxes, fixed_boxes=True, ensemble=ensemble, precisions=precisions
+    )
+    saved.write(bundle.path)

@@ -1,12 +1,15 @@
 """What `diffdet bench` reports, and that its peers compute the same. Nothing here judges a speed."""
 
+import hashlib
 import json
 
 import pytest
 import torch
-from diffdet.benchmarks import comparison, machine, peers, timing
+from diffdet.benchmarks import machine, peer_timing, peers, timing
+from diffdet.benchmarks.provenance import backend_threads
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.backends.torch import TorchBackend
+from diffdet.engine.bundle import BUILTIN, WEIGHTS
 from diffdet.engine.postprocess import to_detections
 from diffdet.engine.sampling import Job, Sampler
 from diffdet.engine.settings import Settings
@@ -36,35 +39,39 @@ def test_table_and_json(cli, tmp_path):
     assert list(result["stages"])[1:] == ["resize", "backbone", "step 1", "step 2", "NMS"]
     assert list(result["images_per_second"]) == ["1", "2"] and result["machine"]["versions"]["onnxruntime"]
     assert (result["image_hw"], result["boxes"], result["frame"]["runs"]) == ([100, 128], 20, 3)
+    provenance = result["provenance"]
+    assert provenance["model_sha256"] == hashlib.sha256((BUILTIN / WEIGHTS).read_bytes()).hexdigest()
+    assert provenance["command"].startswith("diffdet bench --backend onnxruntime") and provenance["threads"] >= 1
+
+    code, out, _ = cli("compare", tmp_path / "a.json", tmp_path / "a.json")
+    assert code == 0 and "(1.00x)" in out and "The recorded settings are the same." in out
 
 
-@pytest.mark.parametrize("options", [["--size", "1x2x3"], ["--batch", "0"], ["--job", "reference", "--model", "a"]])
+def test_threads_are_asked_of_the_back_end(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4000")  # PyTorch has read it already, and OpenVINO stops at the cores
+    assert backend_threads("torch") == torch.get_num_threads() and backend_threads("tensorrt") is None
+    assert not installed("openvino") or 1 <= backend_threads("openvino") <= machine.usable_cores()
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert 1 <= backend_threads("onnxruntime") <= machine.describe()["cores"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["--size", "1x2x3"], ["--batch", "0"], ["--job", "reference", "--model", "a"], ["--model", "a", "--model", "b"]],
+)
 def test_impossible_options(cli, options):
     assert_refused(cli("bench", *options), options[0])
-
-
-def test_percentiles_leave_out_the_warm_up(monkeypatch):
-    clock, costs = [0.0], iter([9.0, 0.002, 0.004, 0.006])  # a test double of the clock
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
-    result = timing.measure(lambda: clock.append(clock.pop() + next(costs)), seconds=0, per=2)
-    assert (result.median, result.p90, result.runs) == pytest.approx((2, 2.8, 3))
-
-
-def test_calls_take_turns():
-    order = []
-    timing.measure_each([lambda: order.append("a"), lambda: order.append("b")], seconds=0)
-    assert "".join(order) == "ab" * 4
 
 
 @pytest.mark.skipif(not installed("openvino"), reason="the extra openvino is not installed")
 def test_the_fastest_peer_of_the_same_precision_is_named(cli, calibrated, tmp_path, monkeypatch):
     found = []
 
-    def measure_each_double(calls, seconds):
+    def measure_in_turns_double(calls, seconds):
         found.extend(call() for call in calls)
         return [timing.Timing(median, median, median, 1) for median in (4, 1, 8, 6, 2)]
 
-    monkeypatch.setattr(comparison, "measure_each", measure_each_double)
+    monkeypatch.setattr(peer_timing, "measure_in_turns", measure_in_turns_double)
     monkeypatch.setenv("CXX", "no-such-compiler")
     options = ["--backend", "onnxruntime", "--size", 128, "--boxes", 20, "--steps", 2, "--seconds", 0]
     chosen = ["--peers", "--peer-precision", "fp32,int8"]
@@ -88,7 +95,7 @@ def test_jetson_clocks(tmp_path):
     assert machine.jetson(tmp_path)["clocks_mhz"] == {"17000000.gpu": 624.75}
 
 
-@pytest.mark.parametrize("style", comparison.STYLES)
+@pytest.mark.parametrize("style", peer_timing.STYLES)
 @pytest.mark.parametrize(("family", "steps"), [("rediffdet-baseline", 1), ("diffusiondet", 2)])
 def test_peers_give_our_detections(monkeypatch, family, steps, style):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

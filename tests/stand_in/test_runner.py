@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from diffdet import Detector, DiffdetError
-from diffdet.benchmarks.comparison import InRunner
+from diffdet.benchmarks.peer_timing import InRunner
 from diffdet.benchmarks.sweeping import sweep
 from diffdet.data.files import user_cache
 from diffdet.data.simulation import radar_scene

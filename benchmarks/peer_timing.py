@@ -22,7 +22,7 @@ from ..engine.sampling import Job, Sampler
 from ..engine.settings import Settings
 from ..errors import install_command
 from .latency import Report
-from .timing import measure_each
+from .timing import measure_in_turns
 
 STYLES = {
     "eager": "PyTorch eager",
@@ -146,7 +146,7 @@ class Comparison:
         with self._opened:
             entrants = list(self._entrants(kinds, precisions))
             ours = partial(self._detector, self._image, **self._options)
-            report.frame, *timings = measure_each([ours, *(entrant.frame for entrant in entrants)], seconds)
+            report.frame, *timings = measure_in_turns([ours, *(entrant.frame for entrant in entrants)], seconds)
         rivals = {}
         for entrant, timing in zip(entrants, timings, strict=True):
             same = entrant.precision == self._detector.precision
