@@ -17,6 +17,7 @@ from .commands import (
     bench,
     build,
     calibrate,
+    compare,
     demo,
     detect,
     doctor,
@@ -31,19 +32,12 @@ from .commands import (
 from .data.addresses import without_passwords
 from .errors import DiffdetError
 
-_COMMANDS = {
-    "demo": demo,
-    "detect": detect,
-    "eval": evaluate,
-    "report": report,
-    "bench": bench,
-    "train": train,
-    "export": export,
-    "calibrate": calibrate,
-    "build": build,
-    "package": package,
-    "verify": verify,
-    "doctor": doctor,
+_COMMANDS_BY_JOB = {
+    "get started": {"demo": demo, "doctor": doctor},
+    "detect": {"detect": detect},
+    "measure": {"eval": evaluate, "report": report, "bench": bench, "compare": compare},
+    "make a model": {"train": train, "export": export},
+    "deploy": {"calibrate": calibrate, "build": build, "verify": verify, "package": package},
 }
 
 
@@ -67,14 +61,28 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+def _command_list() -> str:
+    """argparse cannot group the commands in its help."""
+    lines = []
+    for job, modules in _COMMANDS_BY_JOB.items():
+        lines += [f"{job}:", *(f"  {name:<11}{module.__doc__}" for name, module in modules.items()), ""]
+    return "\n".join([*lines, "'diffdet COMMAND --help' lists a command's options."])
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="diffdet", description="Train, export and run diffusion object detectors.")
+    parser = _Parser(
+        prog="diffdet",
+        description="Train, export and run diffusion object detectors.",
+        epilog=_command_list(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.configure(command)
-        command.set_defaults(run=module.run)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", help="one of those below")
+    for modules in _COMMANDS_BY_JOB.values():
+        for name, module in modules.items():
+            command = commands.add_parser(name, description=module.__doc__)
+            module.configure(command)
+            command.set_defaults(run=module.run)
     return parser
 
 
