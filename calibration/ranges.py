@@ -3,7 +3,7 @@
 import numpy as np
 
 _PERCENTILE = 99.999
-_LEVELS, _BINS = 128, 2048
+_LEVELS, _BINS = 128, 1024  # for the entropy method; its time grows with the square of the bins
 
 
 class Histogram:
@@ -24,17 +24,16 @@ class Histogram:
         below = np.append(0, counts.cumsum()) / counts.sum()
         if method == "percentile":
             return min(largest, float(edges[np.searchsorted(below, _PERCENTILE / 100)]))
-        return largest * _least_divergent(np.diff(np.interp(np.linspace(0, largest, _BINS + 1), edges, below))) / _BINS
+        even_bins = np.diff(np.interp(np.linspace(0, largest, _BINS + 1), edges, below))
+        return _entropy_limit(np.round(even_bins * counts.sum()).astype(np.int64), largest)
 
 
-def _least_divergent(shares: np.ndarray) -> int:
-    """How many of the even bins to keep, so that 128 levels over them lose the least information."""
+def _entropy_limit(counts: np.ndarray, largest: float) -> float:
+    """Ask ONNX Runtime for the limit that loses the least information. `counts` are of even bins up to `largest`."""
+    from onnxruntime.quantization.calibrate import HistogramCollector
 
-    def divergence(kept: int) -> float:
-        clipped = np.append(shares[: kept - 1], shares[kept - 1 :].sum())
-        level = np.arange(kept) * _LEVELS // kept
-        used = clipped > 0
-        coarse = (np.bincount(level, shares[:kept]) / np.bincount(level, used).clip(1))[level][used].clip(1e-12)
-        return float((clipped[used] * np.log(clipped[used] / coarse * coarse.sum())).sum())
-
-    return min(range(_BINS, _LEVELS - 1, -16), key=divergence)
+    signed_counts = np.concatenate([counts[::-1], counts])
+    edges = np.linspace(-largest, largest, len(signed_counts) + 1, dtype=np.float32)
+    collector = HistogramCollector("entropy", True, len(signed_counts), _LEVELS, _PERCENTILE, "same")
+    _, limit = collector.get_entropy_threshold((signed_counts, edges, edges[0], edges[-1]), _LEVELS)
+    return float(limit)

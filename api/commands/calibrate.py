@@ -12,7 +12,7 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     options.add_bundle(parser)
     add("--images", nargs="+", required=True, metavar="DIR", help="folders, files or globs like those it will meet")
-    add("--method", choices=METHODS, default="percentile", help="default: percentile")
+    add("--method", choices=METHODS, default="percentile", help="how ranges are chosen (default: percentile)")
     add(
         "--tolerance",
         type=options.number(float, 0, 100),
@@ -25,6 +25,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from ..benchmarks.provenance import Provenance
     from ..calibration.procedure import calibrate
     from ..data.ownership import Owner
     from ..data.sources import expand
@@ -39,10 +40,12 @@ def run(args: Namespace) -> None:
     print(f"INT8: {result.int8_share:.1%} of the multiply-accumulates")
     print(f"kept in floating point: {', '.join(['geometry, norms, attention and output layers', *result.kept])}")
     print(f"on {result.held_out} other images, {result.loss:.1f}% of the detections change beyond chance")
-    wide = [f"{len(names)} tensors of the {graph}" for graph, names in result.wide.items() if names]
-    print(
-        f"FP16: {' and '.join(wide)} could overflow, and stay in FP32" if wide else "FP16: nothing comes near overflow"
-    )
+    overflowing = [f"{len(names)} tensors of the {graph}" for graph, names in result.wide.items() if names]
+    if overflowing:
+        print(f"FP16: {' and '.join(overflowing)} could overflow, and stay in FP32")
+    else:
+        print("FP16: nothing comes near overflow")
     print(f"wrote {result.place(bundle)}; next: {bundle.command('verify')} --images DIR")
     if args.json:
-        owner.write_json(args.json, asdict(result))
+        provenance = Provenance.record(args.command_line, bundle, "onnxruntime")
+        owner.write_json(args.json, {**asdict(result), "provenance": provenance.to_json()})

@@ -24,7 +24,7 @@ def test_the_percentile_is_numpys_at_any_scale_and_in_any_order(seed, scale):
 def test_only_max_follows_an_outlier():
     counted = histogram(np.random.default_rng(0).normal(size=10**6), [60])
     limits = [counted.limit(method, 60) for method in METHODS]
-    assert limits[0] == 60 and 4 < limits[1] < 5 and 3 < limits[2] < 8
+    assert limits[0] == 60 and 4 < limits[1] < 5 and 3 < limits[2] < 12
 
 
 @pytest.mark.parametrize("method", METHODS)
