@@ -11,6 +11,7 @@ from ..data.labels import Sample
 from ..data.progress import progress
 from ..data.results import Detections
 from ..engine.detector import Detector
+from ..engine.sources import Source
 from ..errors import DiffdetError
 from ..geometry.average_precision import FALSE_ALARM, HIT, IGNORED, assign, average_precision, nearest
 from ..geometry.boxes import from_hulls, hulls
@@ -19,6 +20,7 @@ THRESHOLDS = np.arange(50, 100, 5) / 100
 METRICS = {"ap50": "AP50", "ap75": "AP75", "map": "mAP"}
 COLUMNS = {"ap50": slice(0, 1), "ap75": slice(5, 6), "map": slice(None)}  # the THRESHOLDS that each metric averages
 SCORES = tuple(step / 100 for step in range(1, 100))  # the score thresholds that are tried
+ALL_AREAS = (0, np.inf)
 _SMOOTHING = 0.04  # of a score: F1 on a few hundred objects is too jagged to take its very peak
 
 
@@ -78,7 +80,7 @@ class Counts:
 
 def table(accuracies: Sequence[Accuracy], titles: Sequence[str]) -> str:
     """Results on one dataset, side by side."""
-    columns = [[*own.classes.values(), own.mean] for own in accuracies]
+    columns = [[*accuracy.classes.values(), accuracy.mean] for accuracy in accuracies]
     names = [*accuracies[0].classes, "mean"]
     width = max(5, *map(len, names))
     lines = [
@@ -88,16 +90,21 @@ def table(accuracies: Sequence[Accuracy], titles: Sequence[str]) -> str:
     for name, *row in zip(names, *columns, strict=True):
         figures = "".join(f"{c.ap50:9.2f}{c.ap75:8.2f}{c.map:8.2f}" for c in row)
         lines.append(f"{name:<{width}}  {row[0].objects:7}{figures}")
-    if count := accuracies[0].by_hulls:
-        lines.append(f"{count} labels are upright, so they were matched with the detections' upright hulls")
+    by_hulls = accuracies[0].by_hulls
+    if by_hulls:
+        lines.append(f"{by_hulls} labels are upright, so they were matched with the detections' upright hulls")
     return "\n".join(lines)
 
 
 def unknown_classes(samples: Sequence[Sample], classes: tuple[str, ...]) -> dict[str, int]:
     """Counts the labelled objects of classes that the model lacks. Refuses a dataset that has no others."""
-    labels = [sample.labels(classes) for sample in samples]
-    unknown = Counter(s.names[i] for s, own in zip(samples, labels, strict=True) for i in np.flatnonzero(own < 0))
-    if not any(((own >= 0) & ~sample.difficult).any() for sample, own in zip(samples, labels, strict=True)):
+    unknown: Counter[str] = Counter()
+    scored = 0
+    for sample in samples:
+        known = sample.labels(classes) >= 0
+        unknown.update(sample.names[index] for index in np.flatnonzero(~known))
+        scored += int((known & ~sample.difficult).sum())
+    if not scored:
         raise DiffdetError(
             f"no labelled object ({', '.join(list(unknown)[:20]) or 'there are none'}) is one of the model's classes "
             f"({', '.join(classes[:20])}); check --model"
@@ -134,13 +141,38 @@ def comparable_boxes(sample: Sample, found: Detections) -> tuple[np.ndarray, np.
     return straighten(found.boxes, found.labels), straighten(sample.boxes, labels)
 
 
-class Scorer:
-    """Matches detections to labels one image at a time, and keeps only the outcomes. Difficult objects are ignored.
+class ImageMatch(NamedTuple):
+    """How one image's n detections meet its m objects."""
 
-    With `areas`, a range in square pixels, objects and false alarms of other sizes are ignored too, as in COCO.
+    labels: np.ndarray  # (m,) each object's class, or -1 for one that the detector lacks
+    scored: np.ndarray  # (m,) whether the object counts
+    nearest: np.ndarray  # (n,) the object of its class that each detection overlaps most
+    outcomes: np.ndarray  # (len(THRESHOLDS), n)
+
+
+def match_image(sample: Sample, found: Detections, areas: tuple[float, float] = ALL_AREAS) -> ImageMatch:
+    """Match one image's detections to its labels. Difficult objects are ignored.
+
+    So are objects and false alarms outside `areas`, a range in square pixels, as in COCO.
     """
 
-    def __init__(self, classes: tuple[str, ...], areas: tuple[float, float] = (0, np.inf)) -> None:
+    def other_size(area: np.ndarray) -> np.ndarray:
+        return (area < areas[0]) | (area >= areas[1])
+
+    labels = sample.labels(found.classes)
+    ignored = sample.difficult | other_size(sample.boxes[:, 2:4].prod(1) if sample.areas is None else sample.areas)
+    index, overlap = nearest(*comparable_boxes(sample, found), (found.labels, labels))
+    outcomes = assign(index, overlap, ignored, THRESHOLDS)
+    # LVIS's rule: where a class is not labelled exhaustively, a stray detection may be a real object.
+    excused = ~sample.exhaustive(found.classes)[found.labels] | other_size(found.boxes[:, 2:4].prod(1))
+    outcomes[(outcomes == FALSE_ALARM) & excused] = IGNORED
+    return ImageMatch(labels, (labels >= 0) & ~ignored, index, outcomes)
+
+
+class Scorer:
+    """Matches detections to labels one image at a time, and keeps only what AP needs. See `match_image`."""
+
+    def __init__(self, classes: tuple[str, ...], areas: tuple[float, float] = ALL_AREAS) -> None:
         self.classes = classes
         self.images = 0
         self._areas = areas
@@ -149,25 +181,13 @@ class Scorer:
         self._matches: list[Matches] = []
         self._by_class: list[Matches] | None = None
 
-    def _other_size(self, areas: np.ndarray) -> np.ndarray:
-        return (areas < self._areas[0]) | (areas >= self._areas[1])
-
     def add(self, sample: Sample, found: Detections) -> None:
         """Match the next image."""
-        labels = sample.labels(self.classes)
-        areas = sample.boxes[:, 2:4].prod(1) if sample.areas is None else sample.areas
-        ignored = sample.difficult | self._other_size(areas)
-        scored = (labels >= 0) & ~ignored
-        index, overlap = nearest(*comparable_boxes(sample, found), (found.labels, labels))
-        outcomes = assign(index, overlap, ignored, THRESHOLDS)
-        # LVIS's rule: where a class is not labelled exhaustively, a stray detection may be a real object.
-        excused = ~sample.exhaustive(self.classes)[found.labels] | self._other_size(found.boxes[:, 2:4].prod(1))
-        outcomes[(outcomes == FALSE_ALARM) & excused] = IGNORED
-
+        match = match_image(sample, found, self._areas)
         images = np.full(len(found), self.images, np.int32)
-        self._matches.append(Matches(images, found.labels.astype(np.int32), found.scores.copy(), outcomes.T))
-        self._object_labels.append(labels[scored])
-        self._by_hulls += int((scored & sample.upright).sum())
+        self._matches.append(Matches(images, found.labels.astype(np.int32), found.scores.copy(), match.outcomes.T))
+        self._object_labels.append(match.labels[match.scored])
+        self._by_hulls += int((match.scored & sample.upright).sum())
         self._by_class = None
         self.images += 1
 
@@ -227,8 +247,11 @@ class Scorer:
         return SCORES[(weights @ f1 / weights.sum(1)).argmax()]
 
 
-def judge_all(samples: Sequence[Sample], results: Sequence[Detections]) -> Scorer:
-    scorer = Scorer(results[0].classes)
+def judge_all(
+    samples: Sequence[Sample], results: Sequence[Detections], areas: tuple[float, float] = ALL_AREAS
+) -> Scorer:
+    """Match each sample's detections to its labels."""
+    scorer = Scorer(results[0].classes, areas)
     for sample, found in zip(samples, results, strict=True):
         scorer.add(sample, found)
     return scorer
@@ -239,8 +262,8 @@ def score(samples: Sequence[Sample], results: Sequence[Detections], rules: Seque
     return [scorer.result(rule) for rule in rules]
 
 
-def detect_all(detector: Detector, sources: Sequence[Any], **options: Any) -> Iterator[Detections]:
-    """Every score is kept, as AP needs them all."""
+def detect_all(detector: Detector, sources: Sequence[Source], **options: Any) -> Iterator[Detections]:
+    """Yield each source's detections at every score, as AP needs them all."""
     with progress(None, f"{detector.backend} {detector.precision}", len(sources)) as bar:
         for _, found in detector.stream(sources, advance=bar.update, **{**options, "score": 0}):
             if isinstance(found, DiffdetError):

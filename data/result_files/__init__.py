@@ -4,7 +4,7 @@ A format's reader reports only what its files state, as a `Table`. `reading` fin
 and classes to the dataset's.
 """
 
-from .classes import parse_class_map
+from .classes import Renaming, parse_class_map
 from .reading import are_upright, read_results
 
-__all__ = ["are_upright", "parse_class_map", "read_results"]
+__all__ = ["Renaming", "are_upright", "parse_class_map", "read_results"]

@@ -4,11 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ...errors import DiffdetError
 from ..formats import word
 from ..labels.coco import Coco
 from ..labels.sample import Sample, class_key
 from ..labels.yolo import read_legend
+from ..results import Detections
 from .table import Key, Table
 
 
@@ -38,6 +41,28 @@ def parse_class_map(options: Sequence[str]) -> dict[str, str]:
 def _spelling(name: Key) -> str:
     """A DOTA file's name has an underscore for any character that a file name cannot hold."""
     return class_key(word(str(name)))
+
+
+class Renaming:
+    """Applies a class map to a live model's detections, and keeps only the `wanted` classes, if any are given."""
+
+    def __init__(self, classes: Sequence[str], class_map: Mapping[str, str], wanted: Sequence[str] | None) -> None:
+        spellings = [_spelling(name) for name in classes]
+        for old in class_map:
+            if _spelling(old) not in spellings:
+                raise DiffdetError(f"--class-map names {old!r}, but the model's classes are {', '.join(classes[:20])}")
+        new_names = {_spelling(old): new for old, new in class_map.items()}
+        renamed = [new_names.get(spelling, name) for spelling, name in zip(spellings, classes, strict=True)]
+        kept = {_spelling(name): name for name in renamed if name}
+        if wanted is not None:
+            kept = {spelling: name for spelling, name in kept.items() if spelling in map(_spelling, wanted)}
+        labels = {spelling: label for label, spelling in enumerate(kept)}
+        self.classes = tuple(kept.values())
+        self._labels = np.array([labels.get(_spelling(name), -1) for name in renamed])
+
+    def apply(self, found: Detections) -> Detections:
+        labels = self._labels[found.labels]
+        return Detections(found.boxes, found.scores, labels, self.classes)[labels >= 0]
 
 
 class ClassIndex:
@@ -88,7 +113,11 @@ class ClassIndex:
             self.guessed[self._labels[spelling]] = int(key)
         return self._labels[spelling]
 
-    def unknown(self) -> list[str]:
-        """Return the results' classes that the dataset does not know, not even as a class without objects."""
-        declared = set(map(_spelling, self._dataset_ids.values()))
-        return [name for name in self.names[len(self.scored) :] if _spelling(name) not in declared]
+    def declared(self, tables: Sequence[Table]) -> list[bool]:
+        """For each of `names`, return whether the detector is said to know the class, even if it detected none."""
+        stated = {table.sole_class for table in tables if table.sole_class}
+        stated.update(tables[0].class_ids.values(), self._map.values())  # all files of one run share their names
+        if self.guessed:
+            stated.update(self._dataset_ids.values())
+        spellings = {_spelling(self._map.get(_spelling(name), name)) for name in stated}
+        return [_spelling(name) in spellings for name in self.names]

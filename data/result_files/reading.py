@@ -1,7 +1,9 @@
 """Finds the result files at a path, and makes each image's `Detections` from them."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -72,51 +74,76 @@ def _read_folder(folder: Path) -> list[Table]:
     return [read_yolo(path, str(path.relative_to(folder).with_suffix("")), names) for path in texts]
 
 
-def _check_classes(path: Path, classes: ClassIndex, labels: np.ndarray) -> None:
-    """A class that only the results have, beside one that only the dataset has, is likely one class under two names."""
-    counts = np.bincount(labels, minlength=len(classes.names))
-    undetected = [name for name, count in zip(classes.scored, counts, strict=False) if not count]
-    unknown = classes.unknown()
-    if unknown and undetected:
-        raise DiffdetError(
-            f"{path} has classes that the dataset lacks ({', '.join(unknown[:20])}) and no detections of its "
-            f"{', '.join(undetected[:20])}. Rename each as in --class-map '{unknown[0]}={undetected[0]}', "
-            f"or drop it as in --class-map '{unknown[0]}='"
-        )
-    if unknown:
-        log.info("the dataset has no %s: those detections are false alarms, and change no AP", ", ".join(unknown))
-    if undetected:
-        log.warning("%s has no detections of %s, which scores an AP of 0", path, ", ".join(undetected))
+def _what_lies_where(samples: Sequence[Sample], results: Sequence[Detections]) -> np.ndarray:
+    """Count some images' best detections by their class (rows) and by that of the object they lie on (columns).
 
-
-def _check_plausible(path: Path, samples: Sequence[Sample], results: Sequence[Detections], classes: ClassIndex) -> None:
-    """Look at what the best detections lie on, which shows wrong class numbers, image ids or coordinates."""
-    lies_on = np.zeros((len(classes.names), len(classes.names) + 1), int)  # the last column is for unscored classes
-    checked = 0
+    Two more columns count those on an object of an unscored class, and those on nothing.
+    """
+    classes = results[0].classes
+    lies_on = np.zeros((len(classes), len(classes) + 2), int)
     stride = -(-len(samples) // _CHECKED_IMAGES)
     for sample, found in zip(samples[::stride], results[::stride], strict=True):
         best = found[: len(sample.boxes)]
         index, overlap = nearest(from_hulls(hulls(best.boxes)), from_hulls(hulls(sample.boxes)))
-        close = overlap >= 0.5
-        np.add.at(lies_on, (best.labels[close], sample.labels(found.classes)[index[close]]), 1)
-        checked += len(best)
-    if checked >= _CHECKED_LEAST and lies_on.sum() < 0.05 * checked:
-        log.warning(
-            "only %d of %d top detections in %s lie on a labelled object; check that its image ids, "
-            "its columns and its image sizes are those expected",
-            *(lies_on.sum(), checked, path),
-        )
-    # Single classes are often confused, but most of a detector's boxes on objects have the right class.
-    guessed = list(classes.guessed)
-    on_objects, agreeing = lies_on[guessed, :-1].sum(), lies_on[guessed, guessed].sum()
-    if on_objects >= _CHECKED_LEAST and agreeing < on_objects / 3:
-        mistakes = lies_on[guessed, :-1] * (np.arange(len(classes.names)) != np.array(guessed)[:, None])
-        row, other = np.unravel_index(mistakes.argmax(), mistakes.shape)
-        number, name = classes.guessed[guessed[row]], classes.names[guessed[row]]
+        labels = sample.labels(classes)[index]
+        np.add.at(lies_on, (best.labels, np.where(overlap < 0.5, -1, np.where(labels < 0, -2, labels))), 1)
+    return lies_on
+
+
+def _check_names(path: Path, classes: ClassIndex, detected: np.ndarray, lies_on: np.ndarray) -> None:
+    """Refuse a class that only the results have if its boxes lie on a class that only the dataset has."""
+    scored = len(classes.scored)
+    for label in range(scored, len(classes.names)):
+        name, under = classes.names[label], int(lies_on[label, :scored].argmax())
+        if not detected[under] and lies_on[label, under] > lies_on[label, :-1].sum() / 2:
+            raise DiffdetError(
+                f"{path} has the class {name}, which the dataset lacks, and those boxes lie on its "
+                f"{classes.names[under]}. Rename it with --class-map '{name}={classes.names[under]}', "
+                f"or drop it with --class-map '{name}='"
+            )
+    extra = ", ".join(classes.names[scored:][:20])
+    if not detected[:scored].any():
         raise DiffdetError(
-            f"{path} seems to number its classes otherwise than the dataset: {number} is the dataset's {name}, but "
-            f"those boxes lie on {classes.names[other]}. Name the numbers with --class-map"
+            f"none of the classes in {path} ({extra or 'all were dropped'}) is one to score "
+            f"({', '.join(classes.scored[:20])}); rename them with --class-map OLD=NEW"
         )
+    if extra:
+        log.warning("the dataset labels no %s: those detections are false alarms, and change no AP", extra)
+
+
+def _check_numbering(path: Path, classes: ClassIndex, lies_on: np.ndarray) -> None:
+    """Single classes are often confused, but most of a detector's boxes on objects have the right class."""
+    guessed = list(classes.guessed)
+    on_objects = lies_on[guessed, :-2]
+    if on_objects.sum() < _CHECKED_LEAST or lies_on[guessed, guessed].sum() >= on_objects.sum() / 2:
+        return
+    on_objects[range(len(guessed)), guessed] = 0
+    row, under = np.unravel_index(on_objects.argmax(), on_objects.shape)
+    number, name = classes.guessed[guessed[row]], classes.names[guessed[row]]
+    raise DiffdetError(
+        f"{path} seems to number its classes otherwise than the dataset: {number} is the dataset's {name}, but "
+        f"those boxes lie on {classes.names[under]}. Name the numbers with --class-map"
+    )
+
+
+def _warn_of_low_ap(path: Path, results: Sequence[Detections], lies_on: np.ndarray) -> None:
+    """Name what makes AP lower than the detector deserves, but may be meant."""
+    checked, on_objects = lies_on.sum(), lies_on[:, :-1].sum()
+    if checked >= _CHECKED_LEAST and on_objects < 0.05 * checked:
+        message = "only %d of %d top detections in %s lie on an object; check its image ids, columns and image sizes"
+        log.warning(message, on_objects, checked, path)
+    empty = sum(not len(found) for found in results)
+    if empty:
+        log.warning("%s has no detections for %d of the %d images", path, empty, len(results))
+    lowest = min(found.scores.min(initial=1) for found in results)
+    if lowest > _CUT_SCORE:
+        log.warning("the lowest score in %s is %.2f; AP needs the low ones too, as from detect --score 0", path, lowest)
+
+
+def _keep_classes(results: Sequence[Detections], kept: np.ndarray) -> list[Detections]:
+    """Leave classes without detections out of each result's `classes`."""
+    names, labels = tuple(itertools.compress(results[0].classes, kept)), kept.cumsum() - 1
+    return [replace(found, labels=labels[found.labels], classes=names) for found in results]
 
 
 def read_results(
@@ -131,7 +158,7 @@ def read_results(
         path: a file or a folder in one of the formats of docs/evaluation.md.
         samples: the dataset. An image that the results do not mention has no detections.
         class_map: new names for the results' class names or numbers. An empty name drops the class.
-        classes: the classes to score, by default all that the dataset labels.
+        classes: the classes to score, by default the dataset's classes that the files detect or name.
 
     Raises:
         DiffdetError: a file is malformed or lacks scores, or its images or classes do not fit the dataset.
@@ -156,7 +183,6 @@ def read_results(
     outlines = np.concatenate([table.corners for table in tables])
     if np.abs(outlines).max() < 2:
         raise DiffdetError(f"the coordinates in {path} are shares of the image; write them in pixels")
-    _check_classes(path, class_index, labels[labels >= 0])
 
     order = np.lexsort((-scores, images))
     order = order[labels[order] >= 0]
@@ -165,16 +191,12 @@ def read_results(
         Detections(from_corners(outlines[rows]).astype(np.float32), scores[rows], labels[rows], names)
         for rows in np.split(order, np.searchsorted(images[order], np.arange(1, len(samples))))
     ]
-    _check_plausible(path, samples, results, class_index)
-    empty = sum(not len(found) for found in results)
-    if empty:
-        log.warning("%s has no detections for %d of the %d images", path, empty, len(samples))
-    if scores.min() > _CUT_SCORE:
-        log.warning(
-            "the lowest score in %s is %.2f, so AP is lower than with all detections kept ('diffdet detect --score 0')",
-            *(path, scores.min()),
-        )
-    return results
+    detected = np.bincount(labels[order], minlength=len(names)) > 0
+    lies_on = _what_lies_where(samples, results)
+    _check_names(path, class_index, detected, lies_on)
+    _check_numbering(path, class_index, lies_on)
+    _warn_of_low_ap(path, results, lies_on)
+    return results if classes else _keep_classes(results, detected | class_index.declared(tables))
 
 
 def are_upright(results: Sequence[Detections]) -> bool:

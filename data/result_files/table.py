@@ -25,6 +25,7 @@ class Table:
     corners: np.ndarray  # (n, 4, 2)
     normalised: bool = False  # the corners are shares of the image's sides, not pixels
     class_ids: Mapping[int, str] = field(default_factory=dict)  # the names that came with the results' numbers
+    sole_class: str | None = None  # that the file is named for, even if it is empty
 
 
 def number_rows(rows: Sequence[Sequence[Any]], width: int, place: Callable[[int], str]) -> np.ndarray:

@@ -40,7 +40,7 @@ def read_dota(path: Path) -> Table:
         places.append(row.place)
     values = number_rows(fields, width, places.__getitem__)
     outlines = values[:, 1:].reshape(-1, 4, 2) if task == "1" else upright_corners(values[:, 1:])
-    return Table(path, images, [name] * len(images), values[:, 0], outlines)
+    return Table(path, images, [name] * len(images), values[:, 0], outlines, sole_class=name)
 
 
 def read_yolo(path: Path, image: str, class_ids: Mapping[int, str]) -> Table:

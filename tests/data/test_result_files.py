@@ -84,6 +84,7 @@ def test_every_format_gives_the_same_detection(datasets, tmp_path, dataset, file
         ("dota", {"Task1_car.txt": f"2 nan {PIXELS}"}, "line 1: .* not finite"),
         ("dota", {"Task1_car.txt": f"2 0.75 {SHARES}"}, "write them in pixels"),
         ("dota", {"Task1_van.txt": f"2 0.75 {PIXELS}"}, "--class-map 'van=car'"),
+        ("dota", {"Task1_van.txt": "2 0.75 0 0 9 0 9 9 0 9"}, "none of the classes"),
         ("dota", {"Task1_car.txt": f"a/2 1 {PIXELS}\nb/2 1 {PIXELS}"}, "would both count for"),
         ("dota", {"a/Task1_car.txt": "", "b/Task1_car.txt": ""}, "name one of them"),
         ("dota", {"Task1_car.txt": ""}, "no detections"),

@@ -1,0 +1,1 @@
+"""What `diffdet eval` measures and shows: AP with its intervals, and the mistakes behind it."""

@@ -1,0 +1,76 @@
+"""An image with its labels and detections drawn, and its mistakes marked."""
+
+import cv2
+import numpy as np
+
+from ...data.drawing import encode
+from ...data.images import open_image
+from ...data.levels import Reading
+from ...geometry.boxes import corners
+from .mistakes import ImageMistakes
+
+KEY = (
+    "Green: a labelled object that was found. Blue: the detection that found it. Yellow: a missed object. "
+    "Red: a false alarm, with its class and score. Grey: a label or a detection that does not count."
+)
+_GREEN, _BLUE, _YELLOW, _RED, _GREY = (60, 220, 120), (70, 170, 255), (255, 225, 0), (255, 60, 60), (170, 170, 170)
+_SIDE = 1024  # the picture's longer side
+_LARGEST_WHOLE = 2048  # in a larger scene shrunk to `_SIDE`, objects would vanish
+_MOST_CAPTIONS = 40  # more would hide the image
+_SUBPIXEL_BITS = 4
+
+
+def _window(image: ImageMistakes, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the origin and the size, both x and y, of the part to show: all, or a scene's most mistaken square."""
+    size = np.array(shape[1::-1])
+    if size.max() <= _LARGEST_WHOLE:
+        return np.zeros(2, int), size
+    centres = np.vstack([image.sample.boxes[image.missed, :2], image.found.boxes[image.false_alarms, :2]])
+    cells, counts = np.unique(centres // _SIDE, axis=0, return_counts=True)
+    window = np.minimum(size, _SIDE)
+    return np.clip(cells[counts.argmax()] * _SIDE, 0, size - window).astype(int), window
+
+
+def draw(image: ImageMistakes, reading: Reading) -> tuple[bytes, str]:
+    """Return a JPEG picture of an image that has mistakes, and its caption."""
+    sample, found = image.sample, image.found
+    scene = open_image(sample.image, reading)
+    origin, size = _window(image, scene.shape)
+    (left, top), (right, bottom) = origin.tolist(), (origin + size).tolist()
+    zoom = _SIDE / size.max()
+    canvas = cv2.resize(
+        np.asarray(scene[top:bottom, left:right]),
+        np.maximum(1, np.round(size * zoom)).astype(int).tolist(),
+        interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR,
+    )
+    labelled, detected = ((corners(boxes) - origin) * zoom for boxes in (sample.boxes, found.boxes))
+    layers = (
+        (labelled[~image.scored], _GREY, 1),
+        (detected[~image.hits & ~image.false_alarms], _GREY, 1),
+        (labelled[image.scored & ~image.missed], _GREEN, 1),
+        (detected[image.hits], _BLUE, 1),
+        (labelled[image.missed], _YELLOW, 2),
+        (detected[image.false_alarms], _RED, 2),
+    )
+    for outlines, colour, weight in layers:
+        points = np.round((outlines - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
+        cv2.polylines(canvas, list(points), True, colour, weight, cv2.LINE_AA, _SUBPIXEL_BITS)
+
+    # A false alarm's caption goes above it and a missed object's below, as the two often coincide.
+    captions = [
+        (f"{alarm.name} {alarm.score:.2f}", outline[:, 0].min(), outline[:, 1].min() - 5, _RED)
+        for alarm, outline in zip(found[image.false_alarms], detected[image.false_alarms], strict=True)
+    ]
+    captions += [
+        (sample.names[index], labelled[index, :, 0].min(), labelled[index, :, 1].max() + 15, _YELLOW)
+        for index in np.flatnonzero(image.missed)
+    ]
+    if len(captions) <= _MOST_CAPTIONS:
+        for text, x, y, colour in captions:
+            cv2.putText(canvas, text, (int(x), int(y)), cv2.FONT_HERSHEY_SIMPLEX, 0.55, colour, 1, cv2.LINE_AA)
+
+    caption = f"{sample.image.name}: {image.missed.sum()} of {image.scored.sum()} objects missed"
+    caption += f"; false alarms: {image.false_alarms.sum()}"
+    if max(scene.shape[:2]) > _LARGEST_WHOLE:
+        caption += f". Shown from x {left} to {right}, y {top} to {bottom}"
+    return encode(canvas, ".jpg"), caption
