@@ -1,12 +1,14 @@
 """Compares each back end and precision with FP32 on ONNX Runtime, on the same noise."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data.labels import Sample
+from ..data.results import Detections
 from ..engine import PRECISIONS
 from ..engine.backends.selection import runnable
 from ..engine.bundle import PROBE, Bundle, Variant
@@ -15,12 +17,15 @@ from ..engine.checks.detections import compare, dithered
 from ..engine.checks.tensors import INT8_MAP_ERROR, Tolerance, graph_of
 from ..engine.detector import Detector
 from ..engine.sampling import Job, Pending
-from ..engine.sources import load
+from ..engine.sources import Source, load
 from ..engine.tiling import TileRunner, representative_tile
 from ..errors import DiffdetError
-from .accuracy import Accuracy, detect_all, score
+from .accuracy import Accuracy, detect_all, judge_all
+from .bootstrap import Resampled, resample
+from .noninferiority import BEYOND, ApTest, compare_ap50
 
-_TENSOR_IMAGES, _CHANCE_IMAGES, _SEEDS = 3, 32, 3
+SEEDS = 3  # fixed beforehand: adding seeds only after a bad result would favour passing
+_TENSOR_IMAGES, _CHANCE_IMAGES = 3, 32
 Tensors = dict[str, np.ndarray]
 
 
@@ -40,17 +45,29 @@ LIMITS = {
 
 
 @dataclass
-class Verdict:
+class Outcome:
+    """What was measured of one back end at one precision."""
+
     backend: str
     precision: str
     tensors: dict[str, float] = field(default_factory=dict)  # "graph/output" to its error
     changed: float | None = None  # percent of the detections; for the reference, by chance
-    accuracy: Accuracy | None = None
-    falls: list[float] = field(default_factory=list)  # in AP50, for each seed that was run
+    accuracy: Accuracy | None = None  # at the first seed
+    ap50: float | None = None  # the mean over the seeds
+    ap_test: ApTest | None = None
     failure: str | None = None
 
     def worst(self, graph: str) -> float | None:
+        """Return the largest error among one graph's outputs."""
         return max((error for name, error in self.tensors.items() if name.startswith(graph)), default=None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **asdict(self),
+            "tensors": {name: error if math.isfinite(error) else None for name, error in self.tensors.items()},
+            "accuracy": self.accuracy.to_json() if self.accuracy else None,
+            "ap_test": self.ap_test.to_json() if self.ap_test else None,
+        }
 
 
 def candidates(
@@ -63,8 +80,9 @@ def candidates(
     wanted = precisions or [name for name in PRECISIONS if name != "int8" or Variant(bundle, name).folder]
     names = backends or [name for name in offered if name != "simulator" or not offered["tensorrt"]]
     pairs = [(name, precision) for name in names for precision in offered[name] if precision in wanted]
-    if idle := [name for name in backends or () if name not in dict(pairs)]:
-        raise DiffdetError(f"the back end {idle[0]} cannot run {' or '.join(wanted)} here; see 'diffdet doctor'")
+    for name in backends or ():
+        if name not in dict(pairs):
+            raise DiffdetError(f"the back end {name} cannot run {' or '.join(wanted)} here; see 'diffdet doctor'")
     return [pair for pair in pairs if pair != ("onnxruntime", "fp32")]
 
 
@@ -89,31 +107,34 @@ class Reference:
     """FP32 on ONNX Runtime, itself checked against the probe that PyTorch recorded at export."""
 
     def __init__(
-        self, bundle: Bundle, sources: Sequence[Any], samples: Sequence[Sample], options: dict[str, Any]
+        self, bundle: Bundle, sources: Sequence[Source], samples: Sequence[Sample], options: dict[str, Any]
     ) -> None:
         self._bundle, self._sources, self._samples, self._options = bundle, sources, samples, options
-        self.verdict = Verdict("onnxruntime", "fp32")
+        self.outcome = Outcome("onnxruntime", "fp32")
         with Detector(bundle.path, "onnxruntime", "fp32") as detector:
-            self.verdict.failure = self._probe(detector)
-            if self.verdict.failure:
+            self.outcome.failure = self._probe(detector)
+            if self.outcome.failure:
                 return
             self._found = list(detect_all(detector, sources, **options))
             settings = detector.settings(**{**options, "score": 0})
             stride = -(-len(sources) // _CHANCE_IMAGES)
-            shaken = TileRunner(_Dithering(detector).start, [settings])
+            dithering = TileRunner(_Dithering(detector).start, [settings])
             self._jobs: list[Job] = []
             by_chance = []
             for source in sources[::stride]:
                 image = load(source, settings.reading)
-                by_chance += shaken.detect_one(image)
-                if len(self._jobs) < _TENSOR_IMAGES and not (tile := representative_tile(image, settings)).is_blank:
+                by_chance += dithering.detect_one(image)
+                if len(self._jobs) == _TENSOR_IMAGES:
+                    continue
+                tile = representative_tile(image, settings)
+                if not tile.is_blank:
                     self._jobs.append(Job([np.array(tile.pixels)], settings.for_tile(tile.pixels.shape)))
             if not self._jobs:
                 raise DiffdetError("the images are blank, so they can show no difference; give real ones")
             self._chance = compare(self._found[::stride], by_chance)
-            self.verdict.changed = self._chance.percent
+            self.outcome.changed = self._chance.percent
             self._tensors = [_tensors(detector, job) for job in self._jobs]
-        self.verdict.accuracy = score(samples, self._found)[0] if samples else None
+            self._ap = self._measure_ap(self.outcome, detector, self._found) if samples else None
 
     def _probe(self, detector: Detector) -> str | None:
         with detector.sampler.turn():
@@ -133,45 +154,51 @@ class Reference:
                     errors.setdefault(f"{graph_of(name)}/{name}", []).append(tensors.error(name, got, wanted.get(name)))
         return {name: float(np.mean(each)) for name, each in errors.items()}
 
-    def _further_falls(self, detector: Detector) -> list[float]:
-        """Rounding reorders the conditional boxes, which moves AP as another seed does. More seeds even it out."""
+    def _measure_ap(self, outcome: Outcome, detector: Detector, first_found: Sequence[Detections]) -> Resampled:
+        """Record the AP over `SEEDS` seeds in `outcome`. `first_found` are the detections at the first seed.
 
-        def ap50(own: Detector, seed: int) -> float:
-            found = list(detect_all(own, self._sources, **{**self._options, "seed": seed}))
-            return score(self._samples, found)[0].mean.ap50
-
+        Rounding reorders the conditional boxes, which moves AP as another seed does. Several seeds even that out.
+        """
+        scorers = [judge_all(self._samples, first_found)]
         first = detector.settings(**self._options).seed
-        with Detector(self._bundle.path, "onnxruntime", "fp32") as reference:
-            return [ap50(reference, seed) - ap50(detector, seed) for seed in range(first + 1, first + _SEEDS)]
+        for seed in range(first + 1, first + SEEDS):
+            found = list(detect_all(detector, self._sources, **{**self._options, "seed": seed}))
+            scorers.append(judge_all(self._samples, found))
+        resampled = resample(scorers)
+        outcome.accuracy, outcome.ap50 = scorers[0].result(), resampled.interval("ap50").value
+        return resampled
 
-    def _judge(self, verdict: Verdict, detector: Detector) -> str | None:
-        limits, found = LIMITS[verdict.precision], list(detect_all(detector, self._sources, **self._options))
+    def _check_detections(self, outcome: Outcome, detector: Detector) -> str | None:
+        """Return the cause of a failure, if there is one."""
+        limits = LIMITS[outcome.precision]
+        found = list(detect_all(detector, self._sources, **self._options))
         agreement = compare(self._found, found)
-        verdict.changed = agreement.percent
-        if self.verdict.accuracy:
-            verdict.accuracy = score(self._samples, found)[0]
-            verdict.falls = [self.verdict.accuracy.mean.ap50 - verdict.accuracy.mean.ap50]
-            if verdict.falls[0] > limits.ap50:
-                verdict.falls += self._further_falls(detector)
-            if (fall := np.mean(verdict.falls)) > limits.ap50:
-                return f"AP50 falls by {fall:.2f} in the mean of {_SEEDS} seeds, over {limits.ap50:g}"
-        if (loss := agreement.loss(self._chance)) > limits.loss:
+        outcome.changed = agreement.percent
+        if self._ap and self.outcome.accuracy:
+            ap = self._measure_ap(outcome, detector, found)
+            outcome.ap_test = compare_ap50(self._ap, ap, limits.ap50, self.outcome.accuracy.mean.objects)
+            if outcome.ap_test.verdict == BEYOND:
+                return str(outcome.ap_test)
+        loss = agreement.loss(self._chance)
+        if loss > limits.loss:
             return f"{loss:.1f}% of the detections change beyond chance, over {limits.loss:g}%"
         return None
 
-    def check(self, backend: str, precision: str) -> Verdict:
-        verdict = Verdict(backend, precision)
+    def check(self, backend: str, precision: str) -> Outcome:
+        """Compare one back end and precision with this reference: first its tensors, then its detections."""
+        outcome = Outcome(backend, precision)
         try:
             with Detector(self._bundle.path, backend, precision) as detector:
-                verdict.tensors = self._differences(detector)
-                for name, error in verdict.tensors.items():
+                outcome.tensors = self._differences(detector)
+                for name, error in outcome.tensors.items():
                     graph, output = name.split("/")
-                    if error <= (limit := LIMITS[precision].tensors.of(output)):
+                    limit = LIMITS[precision].tensors.of(output)
+                    if error <= limit:
                         continue
                     amount = f"off by {error:.3g}, over {limit:g}" if error < np.inf else "not finite, or misshapen"
-                    verdict.failure = f"the {graph} diverges first: '{output}' is {amount}"
-                    return verdict
-                verdict.failure = self._judge(verdict, detector)
+                    outcome.failure = f"the {graph} diverges first: '{output}' is {amount}"
+                    return outcome
+                outcome.failure = self._check_detections(outcome, detector)
         except DiffdetError as refusal:
-            verdict.failure = str(refusal)
-        return verdict
+            outcome.failure = str(refusal)
+        return outcome

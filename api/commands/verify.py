@@ -1,19 +1,20 @@
 """Compare every back end and precision that runs here with FP32."""
 
-import math
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..engine import BACKENDS, PRECISIONS
+from ..errors import DiffdetError
 from . import options
 from .options import one_of, several
 
 if TYPE_CHECKING:
-    from ..benchmarks.verification import Verdict
+    from ..benchmarks.verification import Outcome
+    from ..engine.sources import Source
 
 _SIMULATED_SCENES = 6
+_FAILED, _UNDECIDED = 1, 3  # exit statuses; 2 is any command's for bad input
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -24,59 +25,76 @@ def configure(parser: ArgumentParser) -> None:
     add("--backend", type=several(one_of(BACKENDS)), metavar="B,B", help="default: all that run here")
     add("--precision", type=several(one_of(PRECISIONS)), metavar="P,P", help="default: all; int8 if calibrated")
     options.add_sampling(parser)
+    add("--strict", action="store_true", help="exit with 3 if there are too few labelled objects to judge AP")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     options.add_scenes(parser)
 
 
-def _row(verdict: "Verdict", result: str) -> str:
+def _row(outcome: "Outcome", remark: str) -> str:
     figures = (
-        verdict.worst("backbone"),
-        verdict.worst("head"),
-        verdict.changed,
-        verdict.accuracy and verdict.accuracy.mean.ap50,
+        (outcome.worst("backbone"), ".1e"),
+        (outcome.worst("head"), ".1e"),
+        (outcome.changed, ".1f"),
+        (outcome.ap50, ".2f"),
     )
-    cells = [
-        f"{'' if x is None else format(x, form):>10}"
-        for x, form in zip(figures, (".1e", ".1e", ".1f", ".2f"), strict=True)
-    ]
-    if len(verdict.falls) > 1:
-        result += "; by seed, AP50 changes by " + ", ".join(f"{-fall:+.2f}" for fall in verdict.falls)
-    return f"{verdict.backend:<12}{verdict.precision:<5}{''.join(cells)}  {'FAILED' if verdict.failure else result}"
-
-
-def _record(verdict: "Verdict") -> dict[str, Any]:
-    tensors = {name: error if math.isfinite(error) else None for name, error in verdict.tensors.items()}
-    return {**asdict(verdict), "tensors": tensors, "accuracy": verdict.accuracy and verdict.accuracy.to_json()}
+    cells = "".join(f"{'' if figure is None else format(figure, form):>10}" for figure, form in figures)
+    row = f"{outcome.backend:<12}{outcome.precision:<5}{cells}  "
+    if outcome.failure:
+        return row + "FAILED"
+    return row + remark + (f"\n    {outcome.ap_test}" if outcome.ap_test else "")
 
 
 def run(args: Namespace) -> int:
     from ..benchmarks import accuracy
-    from ..benchmarks.verification import Reference, candidates
+    from ..benchmarks.noninferiority import UNDECIDED
+    from ..benchmarks.provenance import Provenance
+    from ..benchmarks.verification import SEEDS, Reference, candidates
     from ..data.ownership import Owner
     from ..data.simulation import radar_scene
     from ..data.sources import expand
     from ..engine.bundle import Bundle
 
+    if args.strict and not args.dataset:
+        raise DiffdetError("--strict asks for a verdict on AP, which needs labels; add --dataset")
     bundle = Bundle.open(args.bundle)
     owner = Owner("verify")
     if args.json:
         owner.check(args.json)
-    if samples := options.read_samples(args.dataset, args) if args.dataset else []:
+    samples = []
+    sources: list[Source]
+    if args.dataset:
+        samples = options.read_samples(args.dataset, args)
         accuracy.unknown_classes(samples, bundle.manifest.classes)
         samples = accuracy.upright(samples) if bundle.manifest.upright else samples
-    sources: list[Any] = [sample.image for sample in samples] or (expand([str(args.images)]) if args.images else [])
-    about = f"{len(sources)} images" if sources else f"{_SIMULATED_SCENES} simulated scenes (--images gives real ones)"
-    sources = sources or [radar_scene(seed=seed)[0] for seed in range(_SIMULATED_SCENES)]
+        sources = [sample.image for sample in samples]
+        about = f"{len(sources)} labelled images; AP50 is the mean of {SEEDS} seeds"
+    elif args.images:
+        sources = [*expand([str(args.images)])]
+        about = f"{len(sources)} images"
+    else:
+        sources = [radar_scene(seed=seed)[0] for seed in range(_SIMULATED_SCENES)]
+        about = f"{_SIMULATED_SCENES} simulated scenes (--images gives real ones)"
+
     pairs = candidates(bundle, args.backend, args.precision)
     reference = Reference(bundle, sources, samples, options.given(args, *options.SAMPLING, *options.SCENES))
     print(about, f"{'':<17}{'backbone':>10}{'head':>10}{'changed %':>10}{'AP50':>10}", sep="\n")
-    print(_row(reference.verdict, "the reference, and its changes by chance"), flush=True)
-    verdicts = [reference.verdict]
-    for pair in [] if reference.verdict.failure else pairs:
-        verdicts.append(reference.check(*pair))
-        print(_row(verdicts[-1], "ok, simulated on the CPU" if pair[0] == "simulator" else "ok"), flush=True)
+    print(_row(reference.outcome, "the reference, and its changes by chance"), flush=True)
+    outcomes = [reference.outcome]
+    if not reference.outcome.failure:
+        for backend, precision in pairs:
+            outcomes.append(reference.check(backend, precision))
+            print(_row(outcomes[-1], "ok, simulated on the CPU" if backend == "simulator" else "ok"), flush=True)
     if args.json:
-        owner.write_json(args.json, {"images": about, "results": list(map(_record, verdicts))})
-    for verdict in (verdict for verdict in verdicts if verdict.failure):
-        options.report(f"{verdict.backend} {verdict.precision}: {verdict.failure}")
-    return int(any(verdict.failure for verdict in verdicts))
+        provenance = Provenance.record(args.command_line, bundle, reference.outcome.backend)
+        results = [outcome.to_json() for outcome in outcomes]
+        owner.write_json(args.json, {"images": about, "results": results, "provenance": provenance.to_json()})
+
+    failed = [outcome for outcome in outcomes if outcome.failure]
+    for outcome in failed:
+        options.report(f"{outcome.backend} {outcome.precision}: {outcome.failure}")
+    if failed:
+        return _FAILED
+    if args.strict and any(outcome.ap_test and outcome.ap_test.verdict == UNDECIDED for outcome in outcomes):
+        options.report("there are too few labelled objects to tell whether AP50 stays within its limit")
+        return _UNDECIDED
+    return 0

@@ -10,6 +10,7 @@ from onnx import numpy_helper
 from support import replace_file, write_dataset
 
 ON_CPU = ["--backend", "onnxruntime,simulator", "--boxes", 60]
+SIMULATED = ["--backend", "simulator", "--boxes", 60, "--steps", 1]
 
 
 @pytest.fixture
@@ -39,16 +40,22 @@ def test_a_wrong_scale_fails_and_its_graph_is_named(cli, calibrated_copy, datase
     assert code == 1 and f"{'onnxruntime' if 'cpu' in file else 'simulator'} int8: the {graph} diverges first" in err
 
 
-@pytest.mark.parametrize(("blind", "code"), [({0}, 0), ({0, 1}, 1)])
-def test_a_fall_in_ap_is_judged_over_three_seeds(cli, dataset, monkeypatch, blind, code):
+@pytest.mark.parametrize(
+    ("blind", "strict", "code", "words"),
+    [(False, [], 0, "too few objects"), (False, ["--strict"], 3, "too few"), (True, [], 1, "beyond the limit of 0.3")],
+)
+def test_verdicts_on_ap_and_their_exit_statuses(cli, dataset, monkeypatch, blind, strict, code, words):
+    runs = []
+
     def detect_all_double(detector, sources, seed=0, **options):
-        floor = float(detector.precision == "fp16" and seed in blind)
+        runs.append((detector.precision, seed))
+        floor = float(blind and detector.precision == "fp16")
         return [found.above(floor) for found in detector(sources, seed=seed, **options)]
 
     monkeypatch.setattr(verification, "detect_all", detect_all_double)
-    monkeypatch.setitem(verification.LIMITS, "fp16", verification.LIMITS["fp16"]._replace(loss=100, ap50=50))
-    result = cli("verify", "--dataset", dataset, "--precision", "fp16", "--backend", "simulator", "--boxes", 60)
-    assert result[0] == code and ("mean of 3 seeds" in result[2]) == bool(code)
+    status, out, err = cli("verify", "--dataset", dataset, "--precision", "fp16", *SIMULATED, *strict)
+    assert status == code and words in (err if code else out)
+    assert runs == [(precision, seed) for precision in ("fp32", "fp16") for seed in range(3)]  # whatever the verdict
 
 
 def test_another_models_head_fails(cli, bundle_copy):
