@@ -11,9 +11,9 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1f23; background: #fff; max-width: 72rem; margin: 2rem auto;
   padding: 0 1rem }
 h2 { margin-top: 2.2rem } img { max-width: 100% } summary { cursor: pointer } .table { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .5rem 0 }
-th, td { padding: .2rem .6rem; border-bottom: 1px solid #dde1e6; text-align: right; white-space: nowrap }
-th:first-child, td:first-child { text-align: left }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .5rem 0; font-size: 13.5px }
+th, td { padding: .2rem .5rem; border-bottom: 1px solid #dde1e6; text-align: right; white-space: nowrap }
+th { white-space: normal; vertical-align: bottom } th:first-child, td:first-child { text-align: left }
 .facts td { text-align: left; vertical-align: top } .facts td + td { white-space: normal; overflow-wrap: anywhere }
 .answer { background: #eaf3fa; border-left: 4px solid #0072b2; padding: .7rem 1rem }
 .warning { background: #fdf3e4; border-left: 4px solid #e69f00; padding: .7rem 1rem }

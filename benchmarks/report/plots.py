@@ -75,9 +75,9 @@ class _Lines:
         labels = {self._label(describe(s, self._axis, self._sweep), s.method): self.style(s) for s in shown}
         handles = [style.line([], [], label=label) for label, style in labels.items()]
         if any(series.ensemble == "last" for series in shown):
-            names = {"all": "all steps pooled", "last": "last step alone"}
+            names = {"all": "filled: all steps", "last": "open: last step"}
             rules = sorted({series.ensemble for series in shown})
-            handles += [_Style(_GREY, "o").line([], [], rule, names[rule]) for rule in rules]
+            handles += [_Style("black", "").line([], [], rule, names[rule]) for rule in rules]
         return handles
 
 
@@ -146,12 +146,16 @@ def _gain(sweep: Sweep) -> Figure:
 
 
 def _label_steps(axes: Axes, points: Sequence[Point], metric: str) -> None:
-    """Write each point's steps beside it, in the first place that no marker or earlier label takes."""
+    """Write each point's steps beside it, in the first place that no marker or earlier label takes.
+
+    Both ensemble rules take about the same time, so one label serves the pair.
+    """
     places = [(point.latency.median, point.mean(metric)) for point in points]
     in_points = (axes.transData.transform(places) * 72 / axes.figure.dpi).tolist()
     taken = list(in_points)
+    pooled = {point.method for point in points if point.setting and point.setting.ensemble == "all"}
     for point, place, (x, y) in zip(points, places, in_points, strict=True):
-        if point.setting is None:
+        if point.setting is None or (point.setting.ensemble == "last" and point.method in pooled):
             continue
         for dx, dy in ((0, 6), (0, -6.5), (-5.5, 0), (5.5, 0), (-5, 5), (5, 5), (-5, -5), (5, -5)):
             if all(math.dist((x + dx, y + dy), other) > 5 for other in taken):

@@ -210,10 +210,12 @@ class _Model:
 
 def _score_files(files: ResultFiles, samples: Sequence[Sample], classes: tuple[str, ...], request: Request) -> Point:
     """Result files are scored on the first model's `classes`, so that the two means compare."""
-    results = read_results(files.path, samples, request.class_map, classes)
+    scored, unknown = _scored_classes(samples, classes), unknown_classes(samples, classes)
+    results = read_results(
+        files.path, samples, request.class_map, [name for name in classes if class_key(name) in scored]
+    )
     labelled, is_upright = _labels_for(samples, are_upright(results), request)
     scorer = judge_all(labelled, results)
-    scored, unknown = _scored_classes(samples, classes), unknown_classes(samples, classes)
     method = Method(files.name, str(files.path), scored, is_upright, unknown)
     given = Timing(files.latency_ms, files.latency_ms, files.latency_ms, runs=0)
     return Point(method, None, [scorer.result(request.rule)], resample([scorer], request.rule), given)
