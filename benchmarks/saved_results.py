@@ -96,7 +96,7 @@ def _read_report(record: dict[str, Any]) -> _Saved:
     scored = record["points"][0]["seeds"][0]
     settings = {
         "weights": _short_hash(record),
-        **{f"weights of {model['name']}": _short_hash(model) for model in others},
+        **{f"weights of {model['name']}": _short_hash(model) for model in others if model["provenance"]},
         **{name: record[name] for name in ("family", "backend", "device", "dataset", "images", "rule", "seeds")},
         "objects": scored["objects"],
         "classes": ", ".join(sorted(scored["classes"])),

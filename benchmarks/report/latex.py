@@ -1,6 +1,7 @@
 """The steps and boxes tables as LaTeX, in the form of Table 8 in the DiffusionDet paper."""
 
 import itertools
+import re
 import unicodedata
 
 from ..accuracy import METRICS
@@ -10,7 +11,7 @@ from .summary import baseline_words
 
 _SYMBOLS = {
     **{symbol: "\\" + symbol for symbol in "#$%&_{}"},
-    **{symbol: "{" + symbol + "}" for symbol in "[]*-"},  # after a row's end, [ and * would be read as its arguments
+    **{symbol: "{" + symbol + "}" for symbol in "[]*"},  # after a row's end, [ and * would be read as its arguments
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",
@@ -22,7 +23,7 @@ _SYMBOLS = {
 }
 _LETTERS = "ßæÆøØœŒłŁı"
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"  # those that LaTeX's default fonts can set
-_COLUMN_LETTERS = 62  # of \footnotesize, in one column of a two-column paper
+_COLUMN_LETTERS = 60  # of \footnotesize, in one column of a two-column paper
 
 
 def _escape_letter(letter: str) -> str:
@@ -37,7 +38,8 @@ def _escape_letter(letter: str) -> str:
 
 def escape(text: str) -> str:
     """Text that pdfLaTeX sets as it reads. A letter that its default fonts lack becomes its code point."""
-    return "".join(map(_escape_letter, unicodedata.normalize("NFC", " ".join(text.split()))))
+    letters = unicodedata.normalize("NFC", " ".join(text.split()))
+    return re.sub("-(?=-)", "-{}", "".join(map(_escape_letter, letters)))  # two hyphens would become a dash
 
 
 def _name(sweep: Sweep, method: Method) -> str:
