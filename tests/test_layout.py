@@ -10,7 +10,7 @@ ALLOWED = {
     "benchmarks": "engine data geometry models plugins export",
     "calibration": "engine data geometry",
     "export": "models engine geometry",
-    "training": "engine models data geometry",
+    "training": "benchmarks engine models data geometry",
     "models": "plugins data geometry",
     "engine": "plugins data geometry models",
     "plugins": "data",

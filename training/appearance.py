@@ -8,7 +8,8 @@ import numpy as np
 
 from ..data.labels import Sample
 
-_BLACK_HOT, _FALSE_COLOUR = 0.2, 0.25  # shares of the thermal crops
+_ENLARGED = 1.5  # the scale from which a crop looks softer than a photograph
+_BLACK_HOT, _FALSE_COLOUR = 0.27, 0.23  # shares of the thermal crops
 _PALETTES = (
     cv2.COLORMAP_INFERNO,  # close to the cameras' "ironbow"
     cv2.COLORMAP_MAGMA,
@@ -60,8 +61,42 @@ def recolour(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return cv2.transform(image, balance * (grey + saturation * (turn - grey)))
 
 
+def _sharpen(image: np.ndarray, sigma: float, amount: float) -> np.ndarray:
+    """An unsharp mask. A negative `amount` blurs."""
+    return cv2.addWeighted(image, 1 + amount, cv2.GaussianBlur(image, (0, 0), sigma), -amount, 0)
+
+
+def degrade(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Give some grey crops another camera's sharpness, noise and uneven background."""
+    if rng.random() < 0.3:
+        image = _sharpen(image, 1.0, rng.uniform(-0.8, 1.0))
+    if rng.random() < 0.3:
+        height, width = image.shape[:2]
+        patches = cv2.resize(rng.normal(0, rng.uniform(0, 20), (4, 4)), (width, height), interpolation=cv2.INTER_CUBIC)
+        grain = rng.uniform(0, 5) * rng.standard_normal((height, width), np.float32)
+        image = cv2.add(image, cv2.merge([(patches + grain).astype(np.int16)] * 3), dtype=cv2.CV_8U)
+    return image
+
+
 def refocus(image: np.ndarray, rng: np.random.Generator, scale: float) -> np.ndarray:
     """Blur or sharpen a crop that was enlarged by `scale`, so that softness does not give an object's size away."""
-    blurred = cv2.GaussianBlur(image, (0, 0), 0.8 * max(1.0, scale))
-    amount = rng.uniform(-0.5, 1.5)
-    return cv2.addWeighted(image, 1 + amount, blurred, -amount, 0)
+    if scale > _ENLARGED and rng.random() < 0.5:
+        # Each pixel goes to the nearer of its neighbourhood's extremes, which turns ramps back into edges.
+        disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (3, 3) if scale < 2.5 else (5, 5))
+        darkest, brightest = cv2.erode(image, disc), cv2.dilate(image, disc)
+        nearer_dark = cv2.cvtColor(image - darkest, cv2.COLOR_RGB2GRAY) < cv2.cvtColor(
+            brightest - image, cv2.COLOR_RGB2GRAY
+        )
+        return cv2.GaussianBlur(np.where(nearer_dark[..., None], darkest, brightest), (0, 0), rng.uniform(0.4, 0.9))
+    return _sharpen(image, 0.8 * max(1.0, scale), rng.uniform(-0.5, 1.5))
+
+
+def add_detail(image: np.ndarray, source: np.ndarray, rng: np.random.Generator, scale: float) -> np.ndarray:
+    """Lay fine texture from elsewhere in `source` over an enlarged crop, as a closer camera would see some."""
+    height, width = image.shape[:2]
+    if scale <= _ENLARGED or source.shape[0] < height or source.shape[1] < width or rng.random() < 0.4:
+        return image
+    top, left = rng.integers(source.shape[0] - height + 1), rng.integers(source.shape[1] - width + 1)
+    patch = source[top : top + height, left : left + width]
+    detail = cv2.subtract(patch, cv2.GaussianBlur(patch, (0, 0), 1.2), dtype=cv2.CV_16S)
+    return cv2.addWeighted(image, 1, detail, rng.uniform(0.2, 1.0), 0, dtype=cv2.CV_8U)

@@ -1,6 +1,7 @@
 """Training batches: which images come when, and their views with their labels."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,8 +28,22 @@ PADDING, IGNORED = -1, -2
 _VISIBLE = 0.6  # an oriented object with less of its area in view is ignored
 _DECODED_BYTES = 2 << 30  # over all the workers of a process
 
-View = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""An image, its boxes and their labels."""
+_TAUGHT_ZOOM = 1.5  # a crop that is enlarged more shows sizes that a teacher may not know
+
+
+@dataclass(frozen=True)
+class UntaughtSample(Sample):
+    """An image of a kind that the teacher does not know, which is learnt from its labels alone."""
+
+
+class View(NamedTuple):
+    """One training image."""
+
+    image: np.ndarray  # (h, w, 3) uint8
+    boxes: np.ndarray  # (objects, 5)
+    labels: np.ndarray  # (objects,)
+    original: np.ndarray  # (h, w, 3): the image before its pixel values were changed
+    taught: np.ndarray  # (h, w) bool: where a teacher applies
 
 
 class Batch(NamedTuple):
@@ -37,6 +52,20 @@ class Batch(NamedTuple):
     boxes: Tensor  # (batch, objects, 5)
     labels: Tensor  # (batch, objects)
     class_images: Tensor  # (classes,): in how many of the dataset's images each class appears
+    originals: Tensor  # (batch, H, W, 3) uint8: what a teacher sees
+    taught: Tensor  # (batch, H, W) bool
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+
+
+def _padded_stack(images: Sequence[np.ndarray]) -> Tensor:
+    """Images (h, w, ...) of several sizes, in the corner of one array of zeros."""
+    height, width = (padded(max(image.shape[axis] for image in images)) for axis in range(2))
+    stack = np.zeros((len(images), height, width, *images[0].shape[2:]), images[0].dtype)
+    for slot, image in zip(stack, images, strict=True):
+        slot[: image.shape[0], : image.shape[1]] = image
+    return torch.from_numpy(stack)
 
 
 class Batches(Dataset[Batch | DiffdetError]):
@@ -76,16 +105,18 @@ class Batches(Dataset[Batch | DiffdetError]):
             return error  # raised in a worker, it would come back wrapped in a traceback
 
     def collate(self, shown: Sequence[View]) -> Batch:
-        images, boxes, labels = zip(*shown, strict=True)
-        sizes = np.array([image.shape[:2] for image in images])
-        pixels = np.zeros((len(images), *map(padded, sizes.max(0)), 3), np.uint8)
-        for slot, image in zip(pixels, images, strict=True):
-            slot[: image.shape[0], : image.shape[1]] = image
         # One row of padding always follows, so a batch without objects needs no special case.
-        rows = [torch.tensor(np.vstack([own, np.ones(5)]), dtype=torch.float32) for own in boxes]
-        tags = [torch.tensor([*own, PADDING]) for own in labels]
-        objects = pad_sequence(rows, True, 1.0), pad_sequence(tags, True, PADDING)
-        return Batch(torch.from_numpy(pixels), torch.tensor(sizes).float(), *objects, torch.tensor(self.class_images))
+        boxes = [torch.tensor(np.vstack([view.boxes, np.ones(5)]), dtype=torch.float32) for view in shown]
+        labels = [torch.tensor([*view.labels, PADDING]) for view in shown]
+        return Batch(
+            images=_padded_stack([view.image for view in shown]),
+            sizes=torch.tensor([view.image.shape[:2] for view in shown]).float(),
+            boxes=pad_sequence(boxes, True, 1.0),
+            labels=pad_sequence(labels, True, PADDING),
+            class_images=torch.tensor(self.class_images),
+            originals=_padded_stack([view.original for view in shown]),
+            taught=_padded_stack([view.taught for view in shown]),
+        )
 
     def view(self, number: int) -> View:
         """The run's `number`th image, with its boxes and labels."""
@@ -97,9 +128,15 @@ class Batches(Dataset[Batch | DiffdetError]):
         axis, seam = rng.integers(2), rng.integers(side // 4, 3 * side // 4)
         sizes = np.where(np.arange(2) == axis, [[seam], [side - seam]], side)
         other = self.samples[int(np.searchsorted(self._repeats, rng.random() * self._repeats[-1]))]
-        images, boxes, labels = zip(self._view(sample, rng, sizes[0]), self._view(other, rng, sizes[1]), strict=True)
-        boxes[1][:, axis] += seam
-        return np.concatenate(images, 1 - axis), np.vstack(boxes), np.concatenate(labels)
+        first, second = self._view(sample, rng, sizes[0]), self._view(other, rng, sizes[1])
+        second.boxes[:, axis] += seam
+        return View(
+            image=np.concatenate([first.image, second.image], 1 - axis),
+            boxes=np.vstack([first.boxes, second.boxes]),
+            labels=np.concatenate([first.labels, second.labels]),
+            original=np.concatenate([first.original, second.original], 1 - axis),
+            taught=np.concatenate([first.taught, second.taught], 1 - axis),
+        )
 
     def _read(self, path: Path) -> np.ndarray:
         """Decoding takes longer than all else that a crop needs, so a small dataset stays in memory."""
@@ -117,19 +154,27 @@ class Batches(Dataset[Batch | DiffdetError]):
         wanted = (labels != -1) & (sample.boxes[:, 3] > 0)  # other classes are background
         boxes, labels, extent = sample.boxes[wanted], labels[wanted], np.array(source.shape[1::-1])
 
+        grey = appearance.is_grey(source)
         if recipe.crop:
-            grey = appearance.is_grey(source)
             matrix, size = views.cropped(extent, spec.resize, rng, boxes, crop, recipe.zoom, grey)
-            image = appearance.shade(views.warp(source, matrix, size), rng)
-            if not grey:
-                image = appearance.refocus(appearance.recolour(image, rng), rng, np.hypot(*matrix[0, :2]))
         else:
             matrix, size = (views.rescaled if recipe.scales else views.flipped)(extent, spec.resize, rng)
-            image = views.warp(source, matrix, size)
+        scale = float(np.hypot(*matrix[0, :2]))
+        image = original = views.warp(source, matrix, size)
+        if recipe.crop:
+            image = appearance.shade(image, rng)
+            if grey:
+                image = appearance.degrade(image, rng)
+            else:
+                image = appearance.refocus(appearance.recolour(image, rng), rng, scale)
+                image = appearance.add_detail(image, source, rng, scale)
         if isinstance(sample, appearance.ThermalSample):
             image = appearance.repaint(image, rng)
         # The mean normalises to 0, like the padding at inference.
-        image[views.outside(extent, matrix, size)] = np.round(spec.pixel_mean)
+        outside = views.outside(extent, matrix, size)
+        image[outside] = original[outside] = np.round(spec.pixel_mean)
+        zoom = scale / spec.resize.factor(tuple(extent))
+        taught = np.full(outside.shape, zoom <= _TAUGHT_ZOOM and not isinstance(sample, UntaughtSample))
 
         boxes = transform(boxes, matrix)
         if spec.upright:
@@ -138,4 +183,4 @@ class Batches(Dataset[Batch | DiffdetError]):
         else:
             visible = visible_share(boxes, size)
             labels, seen = np.where(visible < _VISIBLE, IGNORED, labels), visible > 0.05
-        return image, boxes[seen], labels[seen]
+        return View(image, boxes[seen], labels[seen], original, taught)

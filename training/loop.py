@@ -1,91 +1,91 @@
-"""The training loop, with periodic checkpoints and exact resumption."""
+"""The training loop."""
 
-import hashlib
 import logging
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, fields, replace
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ..data.files import write_bytes
 from ..data.labels import Sample
 from ..errors import DiffdetError
 from ..models.backbones import WITHOUT_WEIGHTS
 from ..models.base import Model
-from ..models.checkpoint import WEIGHTS_FILE, Checkpoint
+from ..models.checkpoint import CHECKPOINT_FILE, WEIGHTS_FILE, Checkpoint
 from ..models.diffusiondet import DiffusionDet
 from ..models.rediffdet import ReDiffDet
-from ..models.spec import BASELINE, ModelSpec
-from . import diffusiondet, distributed, rediffdet
-from .appearance import ThermalSample
+from ..models.spec import ModelSpec
+from . import diffusiondet, distributed, rediffdet, resumption, run_folder
 from .batches import Batch, Batches
+from .evaluation import Evaluation
 from .losses import has_bf16
 from .optimizer import Optimizer
 from .orientation import orient_labels
-from .presets import Recipe
+from .presets import Recipe, check_trainable
 from .start import freeze, initial_model
+from .teacher import Teacher
 
 log = logging.getLogger(__name__)
-CHECKPOINT_FILE = "checkpoint.safetensors"
-_REPORT_EVERY = 100
-_FIRST_RELEASE = {"rollout_steps": 3, "repeat_crowded": 0.0, "zoom": 1.0, "holdout": 0.0}
-"""How the first release trained. Its checkpoints lack these settings, and a fingerprint of their boxes."""
+_REPORT_EVERY = 100  # iterations
+_VALIDATIONS, _FEWEST_BETWEEN = 10, 500  # by default a run validates ten times, but at most every 500 iterations
 
 
-def objective(model: Model, batch: Batch, recipe: Recipe) -> torch.Tensor:
-    """The class, L1 and overlap losses (3,)."""
-    if isinstance(model, ReDiffDet):
-        return rediffdet.objective(model, batch, recipe)
-    assert isinstance(model, DiffusionDet)
-    return diffusiondet.objective(model, batch, recipe)
+class Objective(nn.Module):
+    """A model's losses on a batch: class, L1 and overlap (3,), followed by the teacher's if there is one."""
+
+    def __init__(self, model: Model, recipe: Recipe, teacher: Teacher | None = None) -> None:
+        super().__init__()
+        self.model, self.recipe, self.teacher = model, recipe, teacher
+
+    def forward(self, batch: Batch) -> Tensor:
+        if isinstance(self.model, ReDiffDet):
+            return rediffdet.objective(self.model, batch, self.recipe, self.teacher)
+        assert isinstance(self.model, DiffusionDet)
+        return diffusiondet.objective(self.model, batch, self.recipe)
 
 
-def _digest(parts: Iterable[object]) -> str:
-    return hashlib.sha256("".join(map(repr, parts)).encode()).hexdigest()
-
-
-def _fingerprints(samples: Sequence[Sample]) -> dict[str, str]:
-    """What a resumed run must share with its start. Boxes are rounded, so that another machine's last bits pass."""
-    return {
-        "data": _digest((s.image.name, s.names, s.difficult.tolist()) for s in samples),
-        "labels": _digest(((s.boxes * 1000).round().astype(int).tolist(), s.upright.tolist()) for s in samples),
-        "thermal": _digest(isinstance(s, ThermalSample) for s in samples),
-    }
-
-
-def _stored_recipe(saved: Checkpoint, path: Path) -> Recipe:
-    stored = {**_FIRST_RELEASE, **saved.progress}
-    if absent := [field.name for field in fields(Recipe) if field.name not in stored]:
-        raise DiffdetError(f"{path} does not hold its run's {absent[0]}; start from it with --init and a new --out")
-    values = {field.name: stored[field.name] for field in fields(Recipe)}
-    return Recipe(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items()})  # type: ignore[arg-type]
-
-
-def started_with(out: Path) -> tuple[ModelSpec, Recipe]:
-    """A run's own network and recipe, which it keeps though its preset may change."""
-    saved = Checkpoint.read(out / CHECKPOINT_FILE)
-    return saved.model.spec, _stored_recipe(saved, out / CHECKPOINT_FILE)
-
-
-def _resume(path: Path, spec: ModelSpec, recipe: Recipe, inputs: dict[str, object]) -> Checkpoint:
-    saved = Checkpoint.read(path)
-    changed = [name for name, value in inputs.items() if saved.progress.get(name, value) != value]
-    for before, now in (saved.model.spec, spec), (_stored_recipe(saved, path), recipe):
-        changed += [field.name for field in fields(now) if getattr(before, field.name) != getattr(now, field.name)]
-    if changed:
-        raise DiffdetError(f"{path} was trained with other {', '.join(changed)}; repeat its command or use a new --out")
-    return saved
-
-
-def _one_thread(_worker: int) -> None:
+def _use_one_thread(_worker: int) -> None:
     cv2.setNumThreads(0)
+
+
+def _check_length(saved: Checkpoint, path: Path, length: int, epoch: int) -> None:
+    before = resumption.stored_recipe(saved, path).length(epoch)
+    if length < before:
+        raise DiffdetError(
+            f"{path} is of a run of {before} iterations, and now {length} are asked for; a run can only be lengthened"
+        )
+    if length > before:
+        log.info(
+            "lengthening the run from %d to %d iterations; the learning rate follows the new length", before, length
+        )
+
+
+def _prepare(model: Model, recipe: Recipe, device: torch.device, from_scratch: bool) -> None:
+    model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    if from_scratch:
+        log.info("%s has no ImageNet weights here, so all of it is trained, from scratch", model.spec.backbone)
+    elif recipe.freeze:
+        freeze(model)
+
+
+def _step(objective: nn.Module, optimizer: Optimizer, batch: Batch, learning_rate: float) -> Tensor:
+    """Update the weights once, and return the losses."""
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate
+    losses = objective(batch)
+    optimizer.zero_grad()
+    losses.sum().backward()
+    if not nn.utils.clip_grad_norm_(objective.parameters(), 1.0).isfinite():
+        raise DiffdetError("training diverged; start again with a lower --learning-rate")
+    optimizer.step()
+    return losses.detach()
 
 
 def train(
@@ -96,84 +96,83 @@ def train(
     *,
     device: torch.device,
     init: Model | None = None,
-    resume: bool = False,
+    teacher: Model | None = None,
+    resumed: Checkpoint | None = None,
+    evaluation: Evaluation | None = None,
+    val_every: int | None = None,
     workers: int = 0,
     save_seconds: float = 300,
-    choose_score: Callable[[Model], float] | None = None,
 ) -> Path:
-    """Train into the folder `out` and return the path of the finished weights.
+    """Train into the folder `out`, and return the path of the last weights.
 
-    `choose_score` gives the finished model its default score threshold.
+    Args:
+        init: the model to start from; by default a new head on an ImageNet backbone.
+        teacher: a model to distil.
+        resumed: the checkpoint in `out`, to go on with its run.
+        evaluation: the images for validation and for the score threshold.
+        val_every: iterations between validations. The last iteration is always validated.
+        workers: processes that make batches.
+        save_seconds: the time between checkpoints.
     """
-    if spec.family == BASELINE:
-        raise DiffdetError("the ReDiffDet baseline can be exported but not trained; use --preset paper")
-    rank, processes = distributed.place()
+    check_trainable(spec)
+    rank, processes = distributed.rank(), distributed.world_size()
     if recipe.batch % processes:
         raise DiffdetError(f"{processes} processes cannot share a batch of {recipe.batch}; make --batch a multiple")
-    latest, inputs = out / CHECKPOINT_FILE, {"init": init is not None, **_fingerprints(samples)}
-    if not resume and (latest.exists() or (out / WEIGHTS_FILE).exists()):
-        raise DiffdetError(f"{out} already holds a model; pass --resume or use a new --out")
-    start = _resume(latest, spec, recipe, inputs) if resume else None
-    samples = samples if spec.upright else orient_labels(samples)
-    batches = Batches(samples, spec, recipe, slice(rank, None, processes))
-    length, settings = recipe.length(batches.epoch), {**asdict(recipe), **inputs}
-    if start is None:
-        torch.manual_seed(recipe.seed)
-        start = Checkpoint(initial_model(spec, init, batches), {"iteration": 0})
-    model = start.model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    distributed.share_weights(model)
-    if init is None and spec.backbone in WITHOUT_WEIGHTS:
-        log.info("%s has no ImageNet weights here, so all of it is trained, from scratch", spec.backbone)
-    elif recipe.freeze:
-        freeze(model)
-    optimizer = Optimizer(model, recipe)
+    inputs = resumption.describe_inputs(samples, init, teacher)
+    if resumed:
+        resumption.check_same_run(resumed, out / CHECKPOINT_FILE, spec, recipe, inputs)
+    else:
+        run_folder.check_new(out)
+    distillation = Teacher(teacher, spec, device) if teacher else None
+
+    batches = Batches(samples if spec.upright else orient_labels(samples), spec, recipe, slice(rank, None, processes))
+    length = recipe.length(batches.epoch)
+    if resumed:
+        _check_length(resumed, out / CHECKPOINT_FILE, length, batches.epoch)
+    val_every = val_every or max(_FEWEST_BETWEEN, _REPORT_EVERY * math.ceil(length / _VALIDATIONS / _REPORT_EVERY))
+    torch.manual_seed(recipe.seed)
+    start = resumed or Checkpoint(initial_model(spec, init, batches), {"iteration": 0})
+    _prepare(start.model, recipe, device, from_scratch=init is None and spec.backbone in WITHOUT_WEIGHTS)
+    objective = distributed.data_parallel(Objective(start.model, recipe, distillation))
+    optimizer = Optimizer(start.model, recipe)
     optimizer.restore(start.trainer)
 
-    def save(iteration: int) -> float:
-        if rank == 0:
-            write_bytes(latest, Checkpoint(model, {**settings, "iteration": iteration}, optimizer.moments()).to_bytes())
-        return time.monotonic()
-
-    remaining = range(start.progress["iteration"], length)
+    first = start.progress["iteration"]
     loader = DataLoader(
         batches,
         batch_size=None,
-        sampler=remaining,
+        sampler=range(first, length),
         num_workers=workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_one_thread,
+        worker_init_fn=_use_one_thread,
     )
-    where = f"{device} in {'BF16' if has_bf16(device) else 'FP32'}"
-    log.info("training on %s: %d images, iterations %d to %d", where, len(samples), remaining.start, length)
-    saved_at = save(remaining.start)  # an unwritable folder shows now, not minutes in
-    recent: list[torch.Tensor] = []
-    bar = tqdm(loader, initial=remaining.start, total=length, disable=rank > 0 or None)
-    for iteration, batch in enumerate(bar, remaining.start):
+    precision = "BF16" if has_bf16(device) else "FP32"
+    log.info(
+        "training on %s in %s: %d images or tiles, iterations %d to %d", device, precision, len(samples), first, length
+    )
+    recorder = run_folder.Recorder(out, start, optimizer, {**asdict(recipe), **inputs}, length, evaluation)
+    if rank == 0:
+        recorder.begin()
+
+    recent: list[Tensor] = []
+    for iteration, batch in enumerate(tqdm(loader, initial=first, total=length, disable=rank > 0 or None), first):
         if isinstance(batch, DiffdetError):
             raise batch
         torch.manual_seed(np.random.default_rng([recipe.seed, 2 + rank, iteration]).integers(2**32))
-        for group in optimizer.param_groups:
-            group["lr"] = recipe.rate_at(iteration, length)
-        losses = objective(model, Batch(*(t.to(device, non_blocking=True) for t in batch)), recipe)
-        optimizer.zero_grad()
-        losses.sum().backward()
-        distributed.average([losses.detach(), *(p.grad for p in model.parameters() if p.grad is not None)])
-        if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
-            raise DiffdetError(f"training diverged at iteration {iteration}; start again with a lower --rate")
-        optimizer.step()
+        learning_rate = recipe.learning_rate_at(iteration, length)
+        recent.append(_step(objective, optimizer, batch.to(device), learning_rate))
 
-        recent.append(losses.detach())
-        if (iteration + 1) % _REPORT_EVERY == 0 or iteration + 1 == length:
-            with bar.external_write_mode():
-                log.info(
-                    "%d/%d: class %.3f, L1 %.3f, overlap %.3f", iteration + 1, length, *torch.stack(recent).mean(0)
-                )
+        done = iteration + 1
+        validating = done % val_every == 0 or done == length
+        if validating or done % _REPORT_EVERY == 0:
+            losses = distributed.mean_over_processes(torch.stack(recent).mean(0))
             recent.clear()
-        if time.monotonic() - saved_at >= save_seconds:
-            saved_at = save(iteration + 1)
-    save(length)
+            if rank == 0:
+                recorder.report(done, learning_rate, losses.tolist())
+        if rank == 0 and validating:
+            recorder.validate(done)
+        if rank == 0 and time.monotonic() - recorder.saved_at >= save_seconds:
+            recorder.save(done)
     if rank == 0:
-        if choose_score:
-            model.spec = replace(model.spec, score=choose_score(model))
-        write_bytes(out / WEIGHTS_FILE, Checkpoint(model, {**settings, "iteration": length}).to_bytes())
+        recorder.finish()
     return out / WEIGHTS_FILE

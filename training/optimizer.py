@@ -1,6 +1,8 @@
-"""AdamW, optionally with Muon's orthogonal updates for the hidden weight matrices."""
+"""AdamW, optionally with Muon's orthogonal updates for the hidden weight matrices.
 
-from typing import Any
+`torch.optim.Muon` cannot serve. It refuses convolutions' filters, and always orthogonalises in BF16, which takes twenty
+times as long as FP32 on a CPU without BF16 instructions.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -33,19 +35,19 @@ class Optimizer(torch.optim.AdamW):
             {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
             {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        super().__init__(groups, recipe.rate, fused=True)
+        super().__init__(groups, recipe.learning_rate, fused=True)
         self._orthogonal = [p for p in trained if recipe.muon and p.ndim > 1 and min(len(p), p[0].numel()) >= _HIDDEN]
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        rate, decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        learning_rate, decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
         for weight in self._orthogonal:
             if weight.grad is None:
                 continue
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
             update = orthogonalise(weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM).flatten(1))
-            weight.mul_(1 - rate * decay).sub_(
-                update.reshape(weight.shape), alpha=rate * _ADAM_RMS * max(update.shape) ** 0.5
+            weight.mul_(1 - learning_rate * decay).sub_(
+                update.reshape(weight.shape), alpha=learning_rate * _ADAM_RMS * max(update.shape) ** 0.5
             )
             weight.grad = None  # AdamW passes over it
         super().step()

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from ..errors import DiffdetError
 from ..geometry.resize import Resize
 from ..models.backbones import RERESNET
 from ..models.spec import (
@@ -24,7 +25,7 @@ class Recipe:
     epochs: int = 24
     iterations: int | None = None  # replaces `epochs`
     batch: int = 4
-    rate: float = 4e-5
+    learning_rate: float = 4e-5
     weight_decay: float = 1e-4
     muon: bool = False  # orthogonal updates for the hidden matrices
     warmup: int = 500
@@ -51,10 +52,12 @@ class Recipe:
         """The number of iterations."""
         return self.iterations or math.ceil(self.epochs * images / self.batch)
 
-    def rate_at(self, iteration: int, length: int) -> float:
+    def learning_rate_at(self, iteration: int, length: int) -> float:
         done = iteration / length
         decay = 0.1 ** sum(done >= drop for drop in self.drops) if self.drops else (1 + math.cos(math.pi * done)) / 2
-        return self.rate * decay * min(1.0, self.warmup_from + (1 - self.warmup_from) * iteration / self.warmup)
+        return (
+            self.learning_rate * decay * min(1.0, self.warmup_from + (1 - self.warmup_from) * iteration / self.warmup)
+        )
 
 
 def with_backbone(spec: ModelSpec, backbone: str) -> ModelSpec:
@@ -89,7 +92,7 @@ _SMALL = ModelSpec(
 _COCO = Recipe(
     iterations=450_000,
     batch=16,
-    rate=2.5e-5,
+    learning_rate=2.5e-5,
     warmup=1000,
     warmup_from=0.01,
     drops=(350 / 450, 420 / 450),
@@ -103,7 +106,7 @@ PRESETS = {
         Recipe(
             iterations=8000,
             batch=8,
-            rate=1e-3,
+            learning_rate=1e-3,
             weight_decay=0.05,
             warmup=300,
             warmup_from=0.1,
@@ -125,12 +128,24 @@ PRESETS = {
         ),
     ),
     "paper": (with_backbone(ModelSpec(), RERESNET), Recipe()),
-    "diffusiondet-o": (PUBLISHED[DIFFUSIONDET_O], Recipe(rate=2.5e-5, boxes=900)),
+    "diffusiondet-o": (PUBLISHED[DIFFUSIONDET_O], Recipe(learning_rate=2.5e-5, boxes=900)),
     "coco": (PUBLISHED[DIFFUSIONDET], _COCO),
     "lvis": (
         PUBLISHED[DIFFUSIONDET],
         replace(_COCO, iterations=270_000, drops=(210 / 270, 250 / 270), federated=50, repeat_below=0.001),
     ),
 }
-USUAL = {DIFFUSIONDET: "coco", DIFFUSIONDET_MMDET: "coco", DIFFUSIONDET_O: "diffusiondet-o"}
-"""The recipe for fine-tuning a model of each upstream family."""
+FINE_TUNING_PRESETS = {
+    REDIFFDET: "small",
+    DIFFUSIONDET: "coco",
+    DIFFUSIONDET_MMDET: "coco",
+    DIFFUSIONDET_O: "diffusiondet-o",
+}
+"""The families that can be trained, each with the preset whose recipe fine-tunes it."""
+
+
+def check_trainable(spec: ModelSpec) -> None:
+    if spec.family not in FINE_TUNING_PRESETS:
+        raise DiffdetError(
+            f"a {spec.family} model can be exported but not trained; leave out --init and use a --preset"
+        )

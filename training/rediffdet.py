@@ -1,7 +1,5 @@
 """ReDiffDet's objective: point diffusion, top-k matching, and focal, L1 and rotated IoU losses."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -13,11 +11,12 @@ from ..models.rediffdet import ReDiffDet
 from .batches import PADDING, Batch
 from .losses import Match, cheapest, class_cost, class_loss, diffuse, mixed_precision, overlaps, stack_stages
 from .presets import Recipe
+from .teacher import Teacher
 
 _PAIRED_IOU = 0.1
 _POOR_IOU, _GOOD_IOU = 0.3, 0.9  # the target score rises from 0 to 1 between them, so a loose box ranks low
-_EARLY_DISCOUNT = 0.15  # a first step's scores scatter most, so their maximum would win NMS too often
 _LATER_STEPS = {2: [(0, 900)], 3: [(400, 900), (0, 500)]}  # the ranges of their timesteps, by the steps in all
+_EXTRA_STEP = 0.4  # the share of batches with one more step
 _ENCODER_TOP_K = 4  # more would fill the conditional boxes with copies of a few objects
 
 
@@ -49,12 +48,8 @@ def match(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, top_k: in
     return Match.of(owner, iou, batch.labels), Match.of(wider, iou, batch.labels)
 
 
-def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, time: Tensor | None) -> Tensor:
-    """The weighted class, L1 and IoU losses (3,) of logits (batch, n, classes) and boxes (batch, n, 5).
-
-    `time` (batch,) is the decoder's timestep; the encoder has none.
-    """
-    encoder = time is None
+def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, encoder: bool) -> Tensor:
+    """The weighted class, L1 and IoU losses (3,) of logits (batch, n, classes) and boxes (batch, n, 5)."""
 
     def pairs(own: Match) -> tuple[Tensor, Tensor]:
         return boxes[own.image, own.row], batch.boxes[own.image, own.column]
@@ -64,9 +59,8 @@ def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, 
     # and NMS would then prefer the first step's looser boxes.
     scored = wider if recipe.iou_targets and not encoder else found
     quality = paired_iou(*pairs(scored)).detach() if recipe.iou_targets else None
-    if quality is not None and time is not None:
+    if quality is not None and not encoder:
         quality = ((quality - _POOR_IOU) / (_GOOD_IOU - _POOR_IOU)).clamp(0, 1)
-        quality *= 1 - _EARLY_DISCOUNT * (time[scored.image] / TIMESTEPS) ** 2
     sums = class_loss(logits, batch.labels, scored, quality), l1(*pairs(found)), 1 - paired_iou(*pairs(found))
     return found.average([term.sum() for term in sums], recipe.weights)
 
@@ -86,8 +80,8 @@ def noisy_boxes(model: ReDiffDet, features: dict[str, Tensor], batch: Batch, cou
     return model.to_boxes(model.rescaled(state, time), features), time
 
 
-def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: int) -> Iterator[tuple[Refined, Tensor]]:
-    """The stages and timesteps of two or three steps. Each starts from the last one's result, as in sampling.
+def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: int) -> list[Refined]:
+    """The stages of two or three steps. Each starts from the last one's result, as in sampling.
 
     Diffusing the objects hands the network the answer at small timesteps. It learns to trust late
     boxes, which at inference are only its own guesses, and further steps then lower the AP.
@@ -95,25 +89,36 @@ def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: in
     sizes = features["size"]
     time = sizes.new_full((len(sizes),), TIMESTEPS - 1)
     state = torch.randn(len(sizes), count, *model.state_shape, device=sizes.device)
-    for following in (*_LATER_STEPS[steps], None):
+    # Boxes drift towards whatever looks most like an object. One more step, which is not trained, shows the network
+    # such boxes on the background, so that long sampling does not raise false alarms.
+    schedule = [(timesteps, True) for timesteps in _LATER_STEPS[steps]] + [(None, True)]
+    if torch.rand(()) < _EXTRA_STEP:
+        schedule.insert(len(schedule) - 1, (_LATER_STEPS[3][-1], False))
+    refined: list[Refined] = []
+    for following, trained in schedule:
         seen = model.rescaled(state.detach(), time)
-        for stage in model.decode(features, model.to_boxes(seen, features), time):
-            yield stage, time
+        with torch.set_grad_enabled(trained):
+            stages = list(model.decode(features, model.to_boxes(seen, features), time))
+        if trained:
+            refined += stages
         if following:
-            state, time = diffuse(model.to_state(stage.boxes.detach(), seen, features), *following)
+            state, time = diffuse(model.to_state(stages[-1].boxes.detach(), seen, features), *following)
+    return refined
 
 
-def objective(model: ReDiffDet, batch: Batch, recipe: Recipe) -> Tensor:
-    """The class, L1 and IoU losses (3,), summed over the encoder and every decoder stage."""
+def objective(model: ReDiffDet, batch: Batch, recipe: Recipe, teacher: Teacher | None = None) -> Tensor:
+    """The class, L1 and IoU losses (3,), summed over the encoder and every decoder stage, and then a teacher's."""
     with mixed_precision(batch.images.device):
         features, dense = model.survey(batch.images, batch.sizes)
         features["size"] = batch.sizes
         if recipe.rollout:
-            refined = list(rollout(model, features, recipe.boxes, recipe.rollout_steps))
+            refined = rollout(model, features, recipe.boxes, recipe.rollout_steps)
         else:
-            boxes, time = noisy_boxes(model, features, batch, recipe.boxes)
-            refined = [(stage, time) for stage in model.decode(features, boxes, time)]
-        stages = [(stage.logits, stage.boxes, time) for stage, time in refined]
-    encoder = detection_loss(dense.logits, from_cells(dense.cells, dense.outputs), batch, recipe, None)
-    (logits, boxes, times), repeated = stack_stages(stages, batch)
-    return encoder + len(stages) * detection_loss(logits, boxes, repeated, recipe, times)
+            refined = list(model.decode(features, *noisy_boxes(model, features, batch, recipe.boxes)))
+        stages = [(stage.logits, stage.boxes) for stage in refined]
+    losses = detection_loss(dense.logits, from_cells(dense.cells, dense.outputs), batch, recipe, encoder=True)
+    (logits, boxes), repeated = stack_stages(stages, batch)
+    losses = losses + len(stages) * detection_loss(logits, boxes, repeated, recipe, encoder=False)
+    if teacher is None:
+        return losses
+    return torch.cat([losses, teacher.loss(features, dense, batch)[None]])

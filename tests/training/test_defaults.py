@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from diffdet.benchmarks import accuracy
 from diffdet.data.labels.sample import Labelled, Sample
+from diffdet.data.ownership import LEDGER
 from diffdet.export.bundling import describe
 from diffdet.models.checkpoint import read_model
 from diffdet.training import holdout, loop
@@ -34,7 +35,8 @@ def test_the_score_is_chosen_on_images_that_were_not_trained_on(cli, tmp_path, m
     assert len(trained) == len(judged) == 4 and not {s.image for s in trained} & {s.image for s in judged}
     manifest = describe(read_model(tmp_path / "run"))
     assert (manifest.score, manifest.cross_class_nms) == (chosen[0], 0.5)
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoint.safetensors", "model.safetensors"]
+    written = {path.name for path in (tmp_path / "run").iterdir()} - {LEDGER}
+    assert written == {"checkpoint.safetensors", "model.safetensors", "log.csv", "log.png"}
 
     code, _, err = cli(*command, "--crop", 64, "--out", tmp_path / "few")
     assert code == 0 and "no images were kept apart" in err and read_model(tmp_path / "few").spec.score == 0.3

@@ -34,7 +34,7 @@ def overfit(samples, folder, preset, backbone, iterations):
     spec = replace(
         PRESETS["small"][0], family=spec.family, classes=("ship",), resize=Resize(128, 128), stages=3, boxes=50
     )
-    quick = {"iterations": iterations, "batch": 4, "rate": 1e-3, "warmup": 50, "drops": (), "freeze": False}
+    quick = {"iterations": iterations, "batch": 4, "learning_rate": 1e-3, "warmup": 50, "drops": (), "freeze": False}
     recipe = replace(recipe, **quick, boxes=50, crop=None, scales=False)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = read_model(train(samples, with_backbone(spec, backbone), recipe, folder / "run", device=device))

@@ -19,7 +19,7 @@ from diffdet.models.checkpoint import Checkpoint
 from diffdet.models.families import build_model
 from diffdet.training import diffusiondet, loop
 from diffdet.training.batches import IGNORED, PADDING, Batch, Batches
-from diffdet.training.loop import objective
+from diffdet.training.loop import Objective
 from diffdet.training.optimizer import orthogonalise
 from diffdet.training.presets import PRESETS, Recipe
 from diffdet.training.rediffdet import detection_loss, l1, match
@@ -27,7 +27,9 @@ from diffdet.training.start import freeze, initial_model
 from diffdet.training.tiles import cut_scenes
 from support import TINY, assert_refused, random_boxes, tiny_model, write_dataset
 
-QUICK = Recipe(iterations=6, batch=2, rate=2e-3, warmup=2, drops=(), freeze=False, boxes=20, crop=96, muon=True)
+QUICK = Recipe(
+    iterations=6, batch=2, learning_rate=2e-3, warmup=2, drops=(), freeze=False, boxes=20, crop=96, muon=True
+)
 
 
 @pytest.fixture
@@ -35,7 +37,12 @@ def samples(tmp_path):
     return read_dataset(write_dataset(tmp_path / "data", side=128))
 
 
-def run(samples, out, recipe=QUICK, **options):
+def objective(model, batch, recipe):
+    return Objective(model, recipe)(batch)
+
+
+def run(samples, out, recipe=QUICK, resume=False, **options):
+    options["resumed"] = Checkpoint.read(out / loop.CHECKPOINT_FILE) if resume else None
     return Checkpoint.read(
         loop.train(samples, TINY, recipe, out, device=torch.device("cpu"), init=tiny_model(), **options)
     )
@@ -43,7 +50,7 @@ def run(samples, out, recipe=QUICK, **options):
 
 def batch_of(objects, labels, side=64):
     images, sizes = torch.zeros(1, side, side, 3, dtype=torch.uint8), torch.full((1, 2), float(side))
-    return Batch(images, sizes, objects, torch.tensor([labels]), torch.tensor([5]))
+    return Batch(images, sizes, objects, torch.tensor([labels]), torch.tensor([5]), images, images[..., 0].bool())
 
 
 def test_top_k_matching():
@@ -93,7 +100,7 @@ def test_rare_classes_are_repeated_by_the_root_of_their_rarity(samples):
 
 def test_the_papers_weights():
     box, target = torch.tensor([[[12.0, 10, 8, 8, 0]]]), torch.tensor([[[10.0, 10, 8, 8, 0]]])
-    losses = detection_loss(torch.zeros(1, 1, 1), box, batch_of(target, [0]), Recipe(), torch.zeros(1))
+    losses = detection_loss(torch.zeros(1, 1, 1), box, batch_of(target, [0]), Recipe(), encoder=False)
     assert losses.tolist() == pytest.approx([2 * 0.25 * 0.25 * math.log(2), 2 * 2 / 8, 5 * (1 - 0.6)])
 
 
@@ -105,7 +112,7 @@ def test_l1_is_the_same_for_every_way_of_writing_a_box():
 def test_the_papers_schedule():
     recipe = PRESETS["paper"][1]
     length = recipe.length(images=4000)
-    rates = [recipe.rate_at(i, length) for i in (0, 500, 15_999, 16_000, 22_000)]
+    rates = [recipe.learning_rate_at(i, length) for i in (0, 500, 15_999, 16_000, 22_000)]
     assert length == 24_000 and rates == pytest.approx([4e-5 / 3, 4e-5, 4e-5, 4e-6, 4e-7])
 
 
@@ -115,7 +122,7 @@ def test_the_papers_schedule():
 def test_boxes_follow_the_pixels(samples, view):
     batches, checked = Batches(samples, replace(TINY, resize=Resize(160, 160)), replace(QUICK, **view)), 0
     for number in range(30):
-        image, boxes, labels = batches.view(number)
+        image, boxes, labels, *_ = batches.view(number)
         for outline in corners(boxes[labels == 0]):
             inside = cv2.fillConvexPoly(np.zeros(image.shape[:2], np.uint8), outline.round().astype(np.int32), 1)
             assert image[inside > 0].mean() > 70  # the sea is about 18
@@ -129,12 +136,12 @@ def test_a_run_resumes_with_its_own_recipe_after_its_preset_has_changed(cli, tmp
     monkeypatch.setitem(PRESETS, "small", (TINY, replace(QUICK, iterations=2)))
     assert cli(*command)[0] == 0
     saved = Checkpoint.read(path := tmp_path / "run" / loop.CHECKPOINT_FILE)
-    for name in ("rollout_steps", "repeat_crowded", "zoom", "holdout", "labels", "thermal"):
+    for name in ("rollout_steps", "repeat_crowded", "zoom", "holdout", "labels", "thermal", "untaught", "history"):
         del saved.progress[name]  # as the first release wrote it
-    saved.progress["iteration"] = 1
+    saved.progress.update(iteration=1, rate=saved.progress.pop("learning_rate"))
     path.write_bytes(saved.to_bytes())
     monkeypatch.setitem(PRESETS, "small", (replace(TINY, stages=1), replace(QUICK, muon=False, stitched=0.5)))
-    assert_refused(cli(*command, "--resume", "--batch", 3), "other batch")
+    assert_refused(cli(*command, "--resume", "--batch", 3), "batch 2, and now 3")
     assert cli(*command, "--resume")[0] == 0
     assert (Checkpoint.read(path).progress["iteration"], Checkpoint.read(path).model.spec.stages) == (2, 2)
 
@@ -163,21 +170,21 @@ def test_the_loss_falls(samples, tmp_path):
 def test_an_interrupted_run_resumes_to_the_same_weights(samples, tmp_path, monkeypatch):
     whole, calls = run(samples, tmp_path / "whole"), iter(range(3))
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, forward=Objective.forward):
         if next(calls, None) is None:
             raise KeyboardInterrupt
-        return objective(*arguments)
+        return forward(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "objective", interrupted)
+        patch.setattr(Objective, "forward", interrupted)
         run(samples, tmp_path / "parts", save_seconds=0)
     assert Checkpoint.read(tmp_path / "parts" / "checkpoint.safetensors").progress["iteration"] == 3
     with pytest.raises(DiffdetError, match="--resume"):
         run(samples, tmp_path / "parts")
-    with pytest.raises(DiffdetError, match="other batch"):
+    with pytest.raises(DiffdetError, match="batch 2, and now 3"):
         run(samples, tmp_path / "parts", replace(QUICK, batch=3), resume=True)
     moved = [replace(samples[0], boxes=samples[0].boxes + np.eye(5)[0]), *samples[1:]]
-    with pytest.raises(DiffdetError, match="other labels"):
+    with pytest.raises(DiffdetError, match="other labelled boxes"):
         run(moved, tmp_path / "parts", resume=True)
     torch.testing.assert_close(
         run(samples, tmp_path / "parts", resume=True).model.state_dict(), whole.model.state_dict()
@@ -208,7 +215,7 @@ def test_surplus_boxes_on_an_object_are_not_called_background():
     target, recipe = torch.tensor([[[10.0, 10, 8, 8, 0]]]), replace(PRESETS["small"][1], top_k=1)
     logits = torch.zeros(1, 3, 1, requires_grad=True)
     boxes = torch.tensor([[[x, 10.0, 8, 8, 0] for x in (10, 10.5, 15)]])
-    detection_loss(logits, boxes, batch_of(target, [0]), recipe, torch.zeros(1)).sum().backward()
+    detection_loss(logits, boxes, batch_of(target, [0]), recipe, encoder=False).sum().backward()
     assert logits.grad.flatten().sign().tolist() == [-1, -1, 1]
 
 
@@ -239,11 +246,11 @@ import os, sys, torch
 from diffdet.cli import main
 from diffdet.training import loop
 
-def objective(model, batch, recipe, real=loop.objective):
-    torch.save((dict(model.named_parameters()), batch.images), f"{os.environ['RANK']}.pt")
-    return real(model, batch, recipe)
+def forward(self, batch, real=loop.Objective.forward):
+    torch.save((dict(self.model.named_parameters()), batch.images), f"{os.environ['RANK']}.pt")
+    return real(self, batch)
 
-loop.objective = objective
+loop.Objective.forward = forward
 sys.exit(main("train data --out run --init builtin --iterations 3 --batch 4 --crop 64 --device cpu".split()))
 """)
     with socket.create_server(("127.0.0.1", 0)) as free:
