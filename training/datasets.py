@@ -46,7 +46,7 @@ class Datasets:
     def read_val(self, train: Sequence[Sample], classes: Sequence[str]) -> ValImages:
         """The images to validate on. There are none if no dataset has a `val` split with objects of `classes`."""
         if self.val:
-            samples, left_out = [sample for path in self.val for sample in read_dataset(path)], []
+            samples, left_out = ValImages([sample for path in self.val for sample in read_dataset(path)], [])
         else:
             samples, left_out = self._read_val_splits()
         learnt = {sample.image.resolve() for sample in train}
