@@ -49,14 +49,17 @@ class Resampled:
     """(1 + resamples, classes, metrics): the measured AP, then each resample's, with NaN where a class is absent."""
 
     def interval(self, metric: str, name: str | None = None) -> Interval:
-        """Return one of `METRICS` with its percentile interval, for the named class or the mean over classes."""
+        """Return one of `METRICS` with its 95% interval, for the named class or the mean over classes."""
         values = self.values[:, :, list(METRICS).index(metric)]
         if name is not None:
             values = values[:, [self.classes.index(name)]]
         means = np.nanmean(values[~np.isnan(values).all(1)], axis=1, dtype=float)
-        low, high = np.quantile(means[1:], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-        # The ends of a very skewed distribution can both lie on one side of the measurement.
-        return Interval(float(means[0]), float(min(low, means[0])), float(max(high, means[0])))
+        low, median, high = np.quantile(means[1:], [(1 - CONFIDENCE) / 2, 0.5, (1 + CONFIDENCE) / 2])
+        # Repeated images raise the precision envelope, so resamples of rare classes score above the measurement.
+        # Only their spread is wanted, so it is moved to lie round the measurement.
+        ends = means[0] + np.array([low, high]) - median
+        low, high = ends.clip(0 if means.min() >= 0 else -100, 100).tolist()
+        return Interval(float(means[0]), low, high)
 
     def __sub__(self, other: "Resampled") -> "Resampled":
         if self.images != other.images or set(self.classes) != set(other.classes):

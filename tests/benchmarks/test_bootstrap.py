@@ -39,3 +39,20 @@ def test_seeds_that_disagree_widen_the_interval():
     both = resample([good, bad]).interval("ap50")
     assert both.value == pytest.approx((good.result().mean.ap50 + bad.result().mean.ap50) / 2)
     assert both.low < bad.result().mean.ap50 and both.high > good.result().mean.ap50
+
+
+def test_intervals_cover_the_ap_of_a_large_sample():
+    rng = np.random.default_rng(3)
+    samples = labelled_images(rng, 1200)
+    results = detect(rng, samples, recall=0.7, jitter=4)
+    truth = judge_all(samples, results).result().mean.ap50
+    parts = [slice(start, start + 30) for start in range(0, 1200, 30)]
+    intervals = [resample([judge_all(samples[p], results[p])], resamples=200).interval("ap50") for p in parts]
+    assert sum(low <= truth <= high for _, low, high in intervals) >= 35  # of 40
+    spread = np.std([interval.value for interval in intervals])
+    assert np.mean([high - low for _, low, high in intervals]) == pytest.approx(2 * 1.96 * spread, rel=0.25)
+
+
+def test_resamples_that_all_score_higher_still_give_an_interval_round_the_measurement():
+    values = np.append(50, np.linspace(51, 53, 1001))[:, None, None] * np.ones(len(METRICS))
+    assert bootstrap.Resampled(9, ("a",), values).interval("map") == pytest.approx((50, 49.05, 50.95))
