@@ -100,3 +100,11 @@ def add_detail(image: np.ndarray, source: np.ndarray, rng: np.random.Generator, 
     patch = source[top : top + height, left : left + width]
     detail = cv2.subtract(patch, cv2.GaussianBlur(patch, (0, 0), 1.2), dtype=cv2.CV_16S)
     return cv2.addWeighted(image, 1, detail, rng.uniform(0.2, 1.0), 0, dtype=cv2.CV_8U)
+
+
+def vary(image: np.ndarray, source: np.ndarray, rng: np.random.Generator, scale: float) -> np.ndarray:
+    """All the changes that suit a crop of `source` which was enlarged by `scale`."""
+    image = shade(image, rng)
+    if is_grey(source):
+        return degrade(image, rng)
+    return add_detail(refocus(recolour(image, rng), rng, scale), source, rng, scale)

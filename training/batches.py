@@ -47,6 +47,8 @@ class View(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """Views that are padded to one size and one number of objects."""
+
     images: Tensor  # (batch, H, W, 3) uint8
     sizes: Tensor  # (batch, 2): height and width before padding
     boxes: Tensor  # (batch, objects, 5)
@@ -68,12 +70,18 @@ def _padded_stack(images: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(stack)
 
 
+def _classes_in(sample: Sample, classes: Sequence[str]) -> np.ndarray:
+    """The indices of the classes that have an object in the image which is not difficult."""
+    labels = sample.labels(classes)
+    return np.unique(labels[(labels >= 0) & ~sample.difficult])
+
+
 class Batches(Dataset[Batch | DiffdetError]):
     """The batch of each iteration. It depends on the seed and the iteration alone, so runs resume exactly."""
 
     def __init__(self, samples: Sequence[Sample], spec: ModelSpec, recipe: Recipe, share: slice = slice(None)) -> None:
         self.samples, self.spec, self.recipe, self._share = samples, spec, recipe, share
-        present = [np.unique(own[(own >= 0) & ~s.difficult]) for s in samples for own in [s.labels(spec.classes)]]
+        present = [_classes_in(sample, spec.classes) for sample in samples]
         self.class_images = np.bincount(np.concatenate(present), minlength=len(spec.classes))
         # LVIS's repeat factors: sqrt(threshold / share) of an image's rarest class, and at least 1.
         factors = np.sqrt(recipe.repeat_below * len(samples) / self.class_images.clip(1))
@@ -84,18 +92,19 @@ class Batches(Dataset[Batch | DiffdetError]):
             repeats = np.maximum(repeats, objects**recipe.repeat_crowded) * np.maximum(areas / np.median(areas), 1)
         self._repeats = repeats.cumsum()
         self.epoch = round(self._repeats[-1])
-        self._order = -1, np.empty(0, int)
+        self._ordered_epoch, self._order = -1, np.empty(0, int)
         self._decoded: dict[Path, np.ndarray] = {}
         self._decoded_bytes = 0
 
     def sample_at(self, number: int) -> Sample:
+        """The sample that the run's `number`th view is of."""
         epoch, position = divmod(number, self.epoch)
-        if self._order[0] != epoch:
+        if self._ordered_epoch != epoch:
             # Evenly spaced marks from a random start round each image's repeats up or down, and keep their sum.
             rng = np.random.default_rng([self.recipe.seed, 0, epoch])
             marks = (np.arange(self.epoch) + rng.random()) * self._repeats[-1] / self.epoch
-            self._order = epoch, rng.permutation(np.searchsorted(self._repeats, marks))
-        return self.samples[self._order[1][position]]
+            self._ordered_epoch, self._order = epoch, rng.permutation(np.searchsorted(self._repeats, marks))
+        return self.samples[self._order[position]]
 
     def __getitem__(self, iteration: int) -> Batch | DiffdetError:
         numbers = range(iteration * self.recipe.batch, (iteration + 1) * self.recipe.batch)[self._share]
@@ -154,20 +163,16 @@ class Batches(Dataset[Batch | DiffdetError]):
         wanted = (labels != -1) & (sample.boxes[:, 3] > 0)  # other classes are background
         boxes, labels, extent = sample.boxes[wanted], labels[wanted], np.array(source.shape[1::-1])
 
-        grey = appearance.is_grey(source)
         if recipe.crop:
+            grey = appearance.is_grey(source)
             matrix, size = views.cropped(extent, spec.resize, rng, boxes, crop, recipe.zoom, grey)
+        elif recipe.scales:
+            matrix, size = views.rescaled(extent, spec.resize, rng)
         else:
-            matrix, size = (views.rescaled if recipe.scales else views.flipped)(extent, spec.resize, rng)
+            matrix, size = views.flipped(extent, spec.resize, rng)
         scale = float(np.hypot(*matrix[0, :2]))
-        image = original = views.warp(source, matrix, size)
-        if recipe.crop:
-            image = appearance.shade(image, rng)
-            if grey:
-                image = appearance.degrade(image, rng)
-            else:
-                image = appearance.refocus(appearance.recolour(image, rng), rng, scale)
-                image = appearance.add_detail(image, source, rng, scale)
+        original = views.warp(source, matrix, size)
+        image = appearance.vary(original, source, rng, scale) if recipe.crop else original
         if isinstance(sample, appearance.ThermalSample):
             image = appearance.repaint(image, rng)
         # The mean normalises to 0, like the padding at inference.

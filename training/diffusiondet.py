@@ -23,13 +23,13 @@ _ANGLE_SIGMA = 6.0  # bins
 _ANGLE_WEIGHT = 2.0 / 72
 
 
-def _corners(boxes: Tensor) -> Tensor:
+def _xyxy(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[..., :2] - boxes[..., 2:4] / 2, boxes[..., :2] + boxes[..., 2:4] / 2], -1)
 
 
 def generalised_iou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """IoU and GIoU of boxes (..., 5) that broadcast, with their angles ignored."""
-    (low_a, high_a), (low_b, high_b) = _corners(a).split(2, -1), _corners(b).split(2, -1)
+    (low_a, high_a), (low_b, high_b) = _xyxy(a).split(2, -1), _xyxy(b).split(2, -1)
     inner = (torch.minimum(high_a, high_b) - torch.maximum(low_a, low_b)).clamp(min=0)
     outer = torch.maximum(high_a, high_b) - torch.minimum(low_a, low_b)
     shared, hull = inner[..., 0] * inner[..., 1], outer[..., 0] * outer[..., 1]
@@ -39,8 +39,8 @@ def generalised_iou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def angle_targets(angles: Tensor) -> Tensor:
     """A Gaussian window (..., 180) round each angle's bin, which wraps round at 90 degrees."""
-    own = ((angles / math.pi + 0.5) * ANGLE_BINS).floor()[..., None]
-    gaps = (torch.arange(ANGLE_BINS, device=angles.device) - own + ANGLE_BINS / 2) % ANGLE_BINS - ANGLE_BINS / 2
+    true_bin = ((angles / math.pi + 0.5) * ANGLE_BINS).floor()[..., None]
+    gaps = (torch.arange(ANGLE_BINS, device=angles.device) - true_bin + ANGLE_BINS / 2) % ANGLE_BINS - ANGLE_BINS / 2
     return (-(gaps**2) / (2 * _ANGLE_SIGMA**2)).exp()
 
 
@@ -49,9 +49,9 @@ def match(logits: Tensor, boxes: Tensor, angles: Tensor | None, batch: Batch, re
     """Dynamic-k matching. Every object gets a prediction while there are enough."""
     objects, real, scale = batch.boxes, (batch.labels >= 0)[:, None], extents(batch.sizes)
     iou, giou = generalised_iou(boxes[:, :, None], objects[:, None])
-    own = logits.gather(2, batch.labels.clamp(min=0)[:, None].expand_as(iou))
-    distance = torch.cdist(_corners(boxes) / scale, _corners(objects) / scale, p=1)
-    cost = recipe.weights[0] * class_cost(own) + recipe.weights[1] * distance - recipe.weights[2] * giou
+    label_logits = logits.gather(2, batch.labels.clamp(min=0)[:, None].expand_as(iou))
+    distance = torch.cdist(_xyxy(boxes) / scale, _xyxy(objects) / scale, p=1)
+    cost = recipe.weights[0] * class_cost(label_logits) + recipe.weights[1] * distance - recipe.weights[2] * giou
     if angles is not None:  # binary cross-entropy over the bins, for every pair at once
         agreement = angles @ angle_targets(objects[..., 4]).transpose(1, 2)
         cost += _ANGLE_WEIGHT * (F.softplus(angles).sum(2, keepdim=True) - agreement)
@@ -74,7 +74,8 @@ def federated_classes(batch: Batch, count: int) -> Tensor:
     chosen = torch.zeros_like(batch.class_images, dtype=torch.bool)
     chosen[batch.labels[batch.labels >= 0]] = True
     odds = batch.class_images.sqrt() * ~chosen
-    if (more := min(count - int(chosen.sum()), int((odds > 0).sum()))) > 0:
+    more = min(count - int(chosen.sum()), int((odds > 0).sum()))
+    if more > 0:
         chosen[torch.multinomial(odds, more)] = True
     return chosen
 
@@ -96,21 +97,25 @@ def objective(model: DiffusionDet, batch: Batch, recipe: Recipe) -> Tensor:
     """The class (with the angle's), L1 and GIoU losses (3,), summed over the stages."""
     with mixed_precision(batch.images.device):
         features = {**model.encode(batch.images, batch.sizes), "size": batch.sizes}
-        stages = [
-            (s.logits, s.boxes, *([s.stage.orient(s.modulated).float()] if s.stage.orient else []))
-            for s in model.decode(features, *noisy_boxes(model, batch, recipe.boxes))
-        ]
-    (logits, boxes, *angles), batch = stack_stages(stages, batch)
-    found = match(logits, boxes, angles[0] if angles else None, batch, recipe)
+        stages = []
+        for output in model.decode(features, *noisy_boxes(model, batch, recipe.boxes)):
+            tensors = [output.logits, output.boxes]
+            if output.stage.orient:
+                tensors.append(output.stage.orient(output.modulated).float())
+            stages.append(tensors)
+    stacked, batch = stack_stages(stages, batch)
+    logits, boxes = stacked[:2]
+    angles = stacked[2] if len(stacked) > 2 else None
+    found = match(logits, boxes, angles, batch, recipe)
     predicted, wanted = boxes[found.image, found.row], batch.boxes[found.image, found.column]
     per_logit = class_loss(logits, batch.labels, found)
     classes = (per_logit * federated_classes(batch, recipe.federated) if recipe.federated else per_logit).sum()
-    if angles:
+    if angles is not None:
         bins = F.binary_cross_entropy_with_logits(
-            angles[0][found.image, found.row], angle_targets(wanted[:, 4]), reduction="none"
+            angles[found.image, found.row], angle_targets(wanted[:, 4]), reduction="none"
         )
         classes = classes + _ANGLE_WEIGHT / recipe.weights[0] * bins.sum()
-    distance = ((_corners(predicted) - _corners(wanted)) / extents(batch.sizes)[found.image, 0]).abs().sum()
+    distance = ((_xyxy(predicted) - _xyxy(wanted)) / extents(batch.sizes)[found.image, 0]).abs().sum()
     return len(stages) * found.average(
         [classes, distance, (1 - generalised_iou(predicted, wanted)[1]).sum()], recipe.weights
     )

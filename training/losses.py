@@ -16,7 +16,7 @@ _IGNORED_IOU = 0.3  # a prediction this close to an ignored object is not called
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated, it would be slower than FP32."""
+    """Whether the device has BF16 in hardware. Emulated, it would be slower than FP32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
@@ -34,8 +34,11 @@ def diffuse(clean: Tensor, low: int = 0, high: int = TIMESTEPS) -> tuple[Tensor,
     return signal.sqrt() * clean + (1 - signal).sqrt() * torch.randn_like(clean), time.to(clean)
 
 
-def stack_stages(stages: Sequence[tuple[Tensor, ...]], batch: Batch) -> tuple[list[Tensor], Batch]:
-    """Stacked along the batch, the stages are still matched apart but share their kernel launches."""
+def stack_stages(stages: Sequence[Sequence[Tensor]], batch: Batch) -> tuple[list[Tensor], Batch]:
+    """Stack the stages' outputs along the batch, and repeat the labels to fit.
+
+    Each stage is still matched on its own, but all share their kernel launches.
+    """
     repeated = {name: torch.cat([getattr(batch, name)] * len(stages)) for name in ("sizes", "boxes", "labels")}
     return [torch.cat(part) for part in zip(*stages, strict=True)], batch._replace(**repeated)
 

@@ -29,6 +29,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class Optimizer(torch.optim.AdamW):
+    """AdamW without weight decay on biases and norms. With `recipe.muon`, hidden matrices take Muon's step instead."""
+
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
         trained = [p for p in model.parameters() if p.requires_grad]
         groups = [
@@ -53,6 +55,7 @@ class Optimizer(torch.optim.AdamW):
         super().step()
 
     def moments(self) -> dict[str, Tensor]:
+        """The state as flat tensors, for a checkpoint."""
         return {f"{i}.{name}": t for i, state in self.state_dict()["state"].items() for name, t in state.items()}
 
     def restore(self, moments: dict[str, Tensor]) -> None:

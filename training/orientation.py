@@ -42,7 +42,7 @@ def _elongations(samples: Sequence[Sample]) -> dict[str, float]:
         sides = _hull_sides(sample.boxes)
         for index in np.flatnonzero(sample.upright):
             ratios[class_key(sample.names[index])].append(sides[index].max() / sides[index].min())
-    return {name: float(np.quantile(own, _ALIGNED_QUANTILE)) for name, own in ratios.items()}
+    return {name: float(np.quantile(values, _ALIGNED_QUANTILE)) for name, values in ratios.items()}
 
 
 def _candidates(hull: np.ndarray, elongation: float) -> tuple[np.ndarray, np.ndarray]:
@@ -68,9 +68,9 @@ def _edge_evidence(image: np.ndarray, centre: np.ndarray, hull: np.ndarray, side
     gradient = gradients[np.arange(len(gradients)), np.abs(gradients).argmax(1)]  # of the strongest channel
     steps = (np.arange(_PATCH) + 0.5 - _PATCH / 2) * span / _PATCH
     turn = np.exp(-1j * _ANGLES)
-    places = (steps + 1j * steps[:, None]).ravel() * turn  # (angles, pixels), in each candidate's own frame
+    positions = (steps + 1j * steps[:, None]).ravel() * turn  # (angles, pixels), in each candidate's frame
     reach = sides / 2 + 0.05 * hull.max()
-    inside = (np.abs(places.real) < reach[:, :1]) & (np.abs(places.imag) < reach[:, 1:])
+    inside = (np.abs(positions.real) < reach[:, :1]) & (np.abs(positions.imag) < reach[:, 1:])
     strength = np.abs(gradient)
     sideways = (gradient / (strength + 1e-6) * turn).imag ** 2
     agreement = sideways**_SHARPNESS + _END_WEIGHT * (1 - sideways) ** _SHARPNESS
@@ -89,7 +89,8 @@ def _oriented(image: np.ndarray, centre: np.ndarray, hull: np.ndarray, elongatio
 
 def orient_labels(samples: Sequence[Sample]) -> list[Sample]:
     """The samples, with each upright label replaced by the oriented box that it most likely encloses."""
-    if count := sum(int(sample.upright.sum()) for sample in samples):
+    count = sum(int(sample.upright.sum()) for sample in samples)
+    if count:
         log.info("%d labels are upright hulls; their angles are estimated from the images", count)
     elongations, oriented = _elongations(samples), []
     for sample in progress(samples, "orienting upright labels", len(samples)):

@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import DiffdetError
-from ..models.base import Model
-from ..models.families import build_model
+from ..models.encoder import ConditionalEncoder
+from ..models.pyramid import Pyramid
+from ..models.rediffdet import ReDiffDet
 from ..models.spec import REDIFFDET, ModelSpec
 
 _RIDGE = 1e-4  # of the inputs' mean power
@@ -38,7 +39,7 @@ def _rows(maps: Tensor) -> Tensor:
 
 def best_channels(maps: Sequence[Tensor], count: int) -> Tensor:
     """Greedily, the `count` channels from which a linear map best restores all of them."""
-    covariance = torch.stack([torch.cov(_rows(own).T) for own in maps]).sum(0).double()
+    covariance = torch.stack([torch.cov(_rows(level).T) for level in maps]).sum(0).double()
     if count > len(covariance):
         raise DiffdetError(f"a layer of {len(covariance)} channels cannot be pruned to {count}; lower --prune")
     floor = 1e-9 * covariance.trace() + 1e-30
@@ -66,7 +67,9 @@ def _least_squares(conv: nn.Conv2d, inputs: Sequence[Tensor], targets: Sequence[
     return solution[:-1].T.reshape(conv.weight.shape), solution[-1]
 
 
-def _fit(conv: nn.Conv2d, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+def _fit(conv: nn.Module, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+    """Fit a convolution, and return what it then makes of `inputs`."""
+    assert isinstance(conv, nn.Conv2d)
     weight, bias = _least_squares(conv, inputs, targets)
     conv.load_state_dict({"weight": weight, "bias": bias})
     return [conv(source) for source in inputs]
@@ -85,8 +88,10 @@ def _fit_normed(conv: nn.Conv2d, norm: nn.BatchNorm2d, source: Tensor, target: T
 
 
 def _prune_backbone(whole: Any, slim: Any, pixels: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """Fit a ResNet of basic blocks. Returns the whole one's maps and the slim one's."""
+    """Fit a ResNet of basic blocks. Returns the whole one's maps and the slim one's.
 
+    The two are timm's feature extractors, whose layers have no static types.
+    """
     stem = whole.bn1(whole.conv1(pixels))
     old = whole.maxpool(stem.relu())
     # Shortcuts tie a level's channels together, and the first level's to the stem's.
@@ -112,7 +117,7 @@ def _prune_backbone(whole: Any, slim: Any, pixels: Tensor) -> tuple[list[Tensor]
     return old_maps, new_maps
 
 
-def _prune_pyramid(whole: Any, slim: Any, pixels: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+def _prune_pyramid(whole: Pyramid, slim: Pyramid, pixels: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Fit the backbone and then the pyramid, from its coarsest level. Returns both networks' levels."""
     old_maps, new_maps = _prune_backbone(whole.body, slim.body, pixels)
     old = new = None
@@ -125,23 +130,25 @@ def _prune_pyramid(whole: Any, slim: Any, pixels: Tensor) -> tuple[list[Tensor],
     return old_maps, new_maps
 
 
-def _prune_encoder(whole: Any, slim: Any, old: list[Tensor], new: list[Tensor]) -> None:
+def _prune_encoder(whole: ConditionalEncoder, slim: ConditionalEncoder, old: list[Tensor], new: list[Tensor]) -> None:
     for conv, narrow in zip(whole.tower[::2], slim.tower[::2], strict=True):
         targets = [conv(level) for level in old]
+        assert isinstance(narrow, nn.Conv2d)
         old = [target.relu() for target in targets]
         kept = best_channels(old, narrow.out_channels)
         new = [fitted.relu() for fitted in _fit(narrow, new, [target[:, kept] for target in targets])]
     for name in ("classify", "regress"):
         layer, narrow = whole.get_submodule(name), slim.get_submodule(name)
+        assert isinstance(narrow, nn.Linear)
         targets = [layer(level.movedim(1, -1)).movedim(-1, 1) for level in old]
         weight, bias = _least_squares(nn.Conv2d(narrow.in_features, narrow.out_features, 1), new, targets)
         narrow.load_state_dict({"weight": weight.flatten(1), "bias": bias})
 
 
 @torch.no_grad()
-def prune(model: Model, spec: ModelSpec, images: Tensor, sizes: Tensor) -> Model:
+def prune(model: ReDiffDet, spec: ModelSpec, images: Tensor, sizes: Tensor) -> ReDiffDet:
     """A model of the narrower `spec` that gives nearly what `model` gives on images (batch, H, W, 3)."""
-    whole, slim = copy.deepcopy(model).eval(), build_model(spec).eval()
+    whole, slim = copy.deepcopy(model).eval(), ReDiffDet(spec).eval()
     slim.time, slim.stages = whole.time, whole.stages
     old, new = _prune_pyramid(whole.pyramid, slim.pyramid, whole.pyramid.normalise(images, sizes))
     _prune_encoder(whole.encoder, slim.encoder, old[1:], new[1:])

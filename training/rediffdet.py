@@ -1,5 +1,7 @@
 """ReDiffDet's objective: point diffusion, top-k matching, and focal, L1 and rotated IoU losses."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,11 @@ _POOR_IOU, _GOOD_IOU = 0.3, 0.9  # the target score rises from 0 to 1 between th
 _LATER_STEPS = {2: [(0, 900)], 3: [(400, 900), (0, 500)]}  # the ranges of their timesteps, by the steps in all
 _EXTRA_STEP = 0.4  # the share of batches with one more step
 _ENCODER_TOP_K = 4  # more would fill the conditional boxes with copies of a few objects
+
+
+class _RolloutStep(NamedTuple):
+    following: tuple[int, int] | None  # the range of the next step's timestep; None after the last step
+    trained: bool = True
 
 
 def l1(boxes: Tensor, objects: Tensor) -> Tensor:
@@ -51,8 +58,8 @@ def match(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, top_k: in
 def detection_loss(logits: Tensor, boxes: Tensor, batch: Batch, recipe: Recipe, encoder: bool) -> Tensor:
     """The weighted class, L1 and IoU losses (3,) of logits (batch, n, classes) and boxes (batch, n, 5)."""
 
-    def pairs(own: Match) -> tuple[Tensor, Tensor]:
-        return boxes[own.image, own.row], batch.boxes[own.image, own.column]
+    def pairs(matched: Match) -> tuple[Tensor, Tensor]:
+        return boxes[matched.image, matched.row], batch.boxes[matched.image, matched.column]
 
     found, wider = match(logits, boxes, batch, recipe, _ENCODER_TOP_K if encoder else recipe.top_k)
     # Later steps gather many boxes on an object. Calling the surplus background would lower all their scores,
@@ -91,9 +98,10 @@ def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: in
     state = torch.randn(len(sizes), count, *model.state_shape, device=sizes.device)
     # Boxes drift towards whatever looks most like an object. One more step, which is not trained, shows the network
     # such boxes on the background, so that long sampling does not raise false alarms.
-    schedule = [(timesteps, True) for timesteps in _LATER_STEPS[steps]] + [(None, True)]
+    schedule = [_RolloutStep(timesteps) for timesteps in _LATER_STEPS[steps]]
     if torch.rand(()) < _EXTRA_STEP:
-        schedule.insert(len(schedule) - 1, (_LATER_STEPS[3][-1], False))
+        schedule.append(_RolloutStep(_LATER_STEPS[3][-1], trained=False))
+    schedule.append(_RolloutStep(following=None))
     refined: list[Refined] = []
     for following, trained in schedule:
         seen = model.rescaled(state.detach(), time)

@@ -8,6 +8,7 @@ from ..data.labels import class_key
 from ..models.backbones import first_layers
 from ..models.base import Model
 from ..models.families import build_model
+from ..models.rediffdet import ReDiffDet
 from ..models.spec import ModelSpec
 from .batches import Batches, View
 from .pruning import prune
@@ -17,6 +18,7 @@ _PRUNING_PIXELS = _PRUNING_VIEWS * 224**2  # enough to fit the widest layer, in 
 
 
 def _class_layers(model: Model) -> list[str]:
+    """The names of the weights and biases that have a row for each class."""
     towers = {name for name, _ in model.named_modules() if name.endswith("classify")}
     last = {tower: name for tower in towers for name, _ in model.named_modules() if name.startswith(tower)}
     return [f"{name}.{part}" for name in last.values() for part in ("weight", "bias")]
@@ -38,11 +40,12 @@ def _with_classes(init: Model, classes: tuple[str, ...]) -> Model:
 
 def _pruned(model: Model, spec: ModelSpec, batches: Batches) -> Model:
     """`model`, pruned to `spec` on the run's first images."""
+    assert isinstance(model, ReDiffDet)
     views: list[View] = []
     pixels = 0
     while pixels < _PRUNING_PIXELS and len(views) < _PRUNING_VIEWS:
         views.append(batches.view(len(views)))
-        pixels += views[-1][0].size // 3
+        pixels += views[-1].image.size // 3
     batch = batches.collate(views)
     return prune(model, spec, batch.images, batch.sizes)
 

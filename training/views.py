@@ -8,25 +8,25 @@ from numpy.typing import ArrayLike
 
 from ..geometry.resize import Resize
 
-View = tuple[np.ndarray, np.ndarray]
+Placement = tuple[np.ndarray, np.ndarray]
 
 _JITTER = 0.35  # the usual change of scale, as a logarithm
 _SMALLEST_ZOOM = 0.6
 
 
-def _window(corner: np.ndarray, extent: np.ndarray, scale: float, flips: np.ndarray) -> View:
+def _window(corner: np.ndarray, extent: np.ndarray, scale: float, flips: np.ndarray) -> Placement:
     size = np.maximum(np.round(extent * scale), 1)
     signs = (1.0 - 2 * flips) * size / extent
     return np.column_stack([np.diag(signs), size * flips - signs * corner]), size.astype(int)
 
 
-def flipped(extent: np.ndarray, rule: Resize, rng: np.random.Generator) -> View:
+def flipped(extent: np.ndarray, rule: Resize, rng: np.random.Generator) -> Placement:
     """The whole image, flipped at random on each axis."""
     return _window(np.zeros(2), extent, rule.factor(tuple(extent)), rng.random(2) < 0.5)
 
 
-def rescaled(extent: np.ndarray, rule: Resize, rng: np.random.Generator) -> View:
-    """DETR's: a flip, half the time a crop, and a short side of 0.6 to 1 times the rule's."""
+def rescaled(extent: np.ndarray, rule: Resize, rng: np.random.Generator) -> Placement:
+    """DETR's augmentation: a flip, half the time a crop, and a short side of 0.6 to 1 times the rule's."""
     corner, window = np.zeros(2), extent
     if rng.random() < 0.5:  # as if 384 to 600 pixels were cut from the image at a short side of 400 to 600
         window = np.minimum(extent, rng.uniform(384, 600, 2) * extent.min() / rng.choice([400, 500, 600]))
@@ -44,7 +44,7 @@ def cropped(
     size: ArrayLike,
     zoom: float,
     grey: bool,
-) -> View:
+) -> Placement:
     """A turned and scaled crop of `size` = (w, h), which mostly holds one of the objects.
 
     Some crops are enlarged up to `zoom` times. Colour photographs come from any height and camera, so most of theirs
