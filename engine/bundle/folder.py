@@ -44,7 +44,7 @@ class Bundle:
         """Read a bundle's manifest; with no path, the built-in model's."""
         path = BUILTIN if path is None else Path(path)
         if is_unexported(path):
-            raise cls.needs_export(path, "this")
+            raise cls.needs_export(path, "this operation")
         if not (path / MANIFEST).is_file():
             cause = f"has no {MANIFEST}" if path.is_dir() else "is a file" if path.exists() else "does not exist"
             raise DiffdetError(f"the bundle {path} {cause}; name a folder made by 'diffdet export'")
