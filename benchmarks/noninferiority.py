@@ -30,11 +30,11 @@ class ApTest:
 
     @property
     def objects_needed(self) -> int | None:
-        """About how many objects would decide it, if the change stays as measured."""
+        """About how many objects would decide it, if a measured loss stays as it is. A gain is taken for chance."""
         if self.verdict != UNDECIDED:
             return None
         # No number decides a loss right at the limit, so plan for one that is half a limit away from it.
-        margin = max(abs(self.change.value + self.limit), self.limit / 2)
+        margin = max(abs(min(self.change.value, 0) + self.limit), self.limit / 2)
         half_width = (self.change.high - self.change.low) / 2
         needed = _UNSEEN_POINTS / margin
         if not math.isclose(half_width, _UNSEEN_POINTS / self.objects):  # then the bootstrap's is the wider

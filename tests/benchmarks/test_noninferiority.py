@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from diffdet.benchmarks.accuracy import judge_all
-from diffdet.benchmarks.bootstrap import resample
+from diffdet.benchmarks.bootstrap import Interval, resample
 from diffdet.benchmarks.noninferiority import BEYOND, UNDECIDED, WITHIN, compare_ap50
 from diffdet.benchmarks.verification import LIMITS, SEEDS
 from synthetic_detector import detect, labelled_images
@@ -44,6 +44,8 @@ def test_agreement_proves_little_until_there_are_as_many_objects_as_it_asks_for(
     few = trial(0, images=5, objects=10, noise=0)
     assert (few.change.value, few.verdict, few.objects_needed) == (0, UNDECIDED, 1000)
     assert "about 1,000 are needed" in str(few)
+    lucky = replace(few, change=Interval(*(end + 1 for end in few.change)))
+    assert lucky.objects_needed == 1000
     enough = trial(0, images=30, objects=40, noise=0)
     assert enough.objects >= 1000 and (enough.verdict, enough.objects_needed) == (WITHIN, None)
 
