@@ -17,8 +17,8 @@ _FIGURES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "
 
 
 def _index(annotations: list[dict[str, Any]], images: int, classes: int) -> COCO:
-    for number, own in enumerate(annotations, 1):
-        own.update(id=number, area=own.get("area") or own["bbox"][2] * own["bbox"][3], segmentation=None)
+    for number, record in enumerate(annotations, 1):
+        record.update(id=number, area=record.get("area") or record["bbox"][2] * record["bbox"][3], segmentation=None)
     coco = COCO()
     coco.dataset = {"images": [{"id": i} for i in range(images)], "categories": [{"id": i} for i in range(classes)]}
     coco.dataset["annotations"] = annotations
@@ -38,14 +38,16 @@ def coco_figures(samples: Sequence[Sample], results: Sequence[Detections]) -> di
             if label >= 0:
                 box = [x, y, right - x, bottom - y]
                 truth.append({"image_id": image, "category_id": label, "bbox": box, "iscrowd": int(hard), "area": area})
-    found = [own for image, result in enumerate(results) for own in coco_records(image, result, range(len(classes)))]
+    found: list[dict[str, Any]] = []
+    for image, result in enumerate(results):
+        found += coco_records(image, result, range(len(classes)))
     with redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(*(_index(own, len(samples), len(classes)) for own in (truth, found)), "bbox")
+        evaluation = COCOeval(*(_index(records, len(samples), len(classes)) for records in (truth, found)), "bbox")
         evaluation.evaluate()
         exhaustive = [sample.exhaustive(classes) for sample in samples]
-        for judged in filter(None, evaluation.evalImgs):
-            if not exhaustive[judged["image_id"]][judged["category_id"]]:  # LVIS's rule
-                judged["dtIgnore"] |= judged["dtMatches"] == 0
+        for matched in filter(None, evaluation.evalImgs):
+            if not exhaustive[matched["image_id"]][matched["category_id"]]:  # LVIS's rule
+                matched["dtIgnore"] |= matched["dtMatches"] == 0
         evaluation.accumulate()
         evaluation.summarize()
     return {name: 100 * float(x) if x >= 0 else None for name, x in zip(_FIGURES, evaluation.stats, strict=True)}

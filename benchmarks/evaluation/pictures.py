@@ -13,10 +13,10 @@ KEY = (
     "Green: a labelled object that was found. Blue: the detection that found it. Yellow: a missed object. "
     "Red: a false alarm, with its class and score. Grey: a label or a detection that does not count."
 )
-_GREEN, _BLUE, _YELLOW, _RED, _GREY = (60, 220, 120), (70, 170, 255), (255, 225, 0), (255, 60, 60), (170, 170, 170)
+_GREEN, _BLUE, _YELLOW, _RED, _GREY = (60, 220, 120), (70, 170, 255), (255, 225, 0), (255, 80, 80), (170, 170, 170)
 _SIDE = 1024  # the picture's longer side
 _LARGEST_WHOLE = 2048  # in a larger scene shrunk to `_SIDE`, objects would vanish
-_MOST_CAPTIONS = 40  # more would hide the image
+_FONT, _FONT_SCALE, _LINE = cv2.FONT_HERSHEY_SIMPLEX, 0.5, 16  # the height of a line of text, in pixels
 _SUBPIXEL_BITS = 4
 
 
@@ -29,6 +29,18 @@ def _window(image: ImageMistakes, shape: tuple[int, ...]) -> tuple[np.ndarray, n
     cells, counts = np.unique(centres // _SIDE, axis=0, return_counts=True)
     window = np.minimum(size, _SIDE)
     return np.clip(cells[counts.argmax()] * _SIDE, 0, size - window).astype(int), window
+
+
+def _write(canvas: np.ndarray, captioned: np.ndarray, text: str, corner: np.ndarray, colour: tuple[int, ...]) -> None:
+    """Write on a darkened ground from the top left `corner`, unless that would cover an earlier text."""
+    left, top = corner.astype(int).tolist()
+    (width, _), _ = cv2.getTextSize(text, _FONT, _FONT_SCALE, 1)
+    area = np.s_[max(top, 0) : max(top + _LINE, 0), max(left, 0) : max(left + width, 0)]
+    if captioned[area].any():
+        return
+    captioned[area] = True
+    canvas[area] //= 4
+    cv2.putText(canvas, text, (left, top + _LINE - 4), _FONT, _FONT_SCALE, colour, 1, cv2.LINE_AA)
 
 
 def draw(image: ImageMistakes, reading: Reading) -> tuple[bytes, str]:
@@ -44,6 +56,13 @@ def draw(image: ImageMistakes, reading: Reading) -> tuple[bytes, str]:
         interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR,
     )
     labelled, detected = ((corners(boxes) - origin) * zoom for boxes in (sample.boxes, found.boxes))
+    # A false alarm's name goes above it and a missed object's below, as the two often coincide.
+    captioned = np.zeros(canvas.shape[:2], bool)
+    for alarm, outline in zip(found[image.false_alarms], detected[image.false_alarms], strict=True):
+        _write(canvas, captioned, f"{alarm.name} {alarm.score:.2f}", outline.min(0) - [0, _LINE + 2], _RED)
+    for index in np.flatnonzero(image.missed):
+        below = np.array([labelled[index, :, 0].min(), labelled[index, :, 1].max() + 2])
+        _write(canvas, captioned, sample.names[index], below, _YELLOW)
     layers = (
         (labelled[~image.scored], _GREY, 1),
         (detected[~image.hits & ~image.false_alarms], _GREY, 1),
@@ -55,19 +74,6 @@ def draw(image: ImageMistakes, reading: Reading) -> tuple[bytes, str]:
     for outlines, colour, weight in layers:
         points = np.round((outlines - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
         cv2.polylines(canvas, list(points), True, colour, weight, cv2.LINE_AA, _SUBPIXEL_BITS)
-
-    # A false alarm's caption goes above it and a missed object's below, as the two often coincide.
-    captions = [
-        (f"{alarm.name} {alarm.score:.2f}", outline[:, 0].min(), outline[:, 1].min() - 5, _RED)
-        for alarm, outline in zip(found[image.false_alarms], detected[image.false_alarms], strict=True)
-    ]
-    captions += [
-        (sample.names[index], labelled[index, :, 0].min(), labelled[index, :, 1].max() + 15, _YELLOW)
-        for index in np.flatnonzero(image.missed)
-    ]
-    if len(captions) <= _MOST_CAPTIONS:
-        for text, x, y, colour in captions:
-            cv2.putText(canvas, text, (int(x), int(y)), cv2.FONT_HERSHEY_SIMPLEX, 0.55, colour, 1, cv2.LINE_AA)
 
     caption = f"{sample.image.name}: {image.missed.sum()} of {image.scored.sum()} objects missed"
     caption += f"; false alarms: {image.false_alarms.sum()}"

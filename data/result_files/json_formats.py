@@ -49,9 +49,11 @@ def _read_image(path: Path, content: Record) -> Table:
 def _key(value: object) -> Key:
     if isinstance(value, float) and value.is_integer():  # as tables of floats export their ids
         return int(value)
-    if not isinstance(value, int | str):
-        raise ValueError(f"{value!r:.40} is neither an id nor a name")
-    return value
+    if isinstance(value, int):
+        return value
+    if isinstance(value, str) and value.strip():
+        return value.strip()
+    raise ValueError(f"{value!r:.40} is neither an id nor a name")
 
 
 def _shape(record: Record) -> list[float]:

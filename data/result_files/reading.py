@@ -101,7 +101,7 @@ def _check_names(path: Path, classes: ClassIndex, detected: np.ndarray, lies_on:
                 f"{classes.names[under]}. Rename it with --class-map '{name}={classes.names[under]}', "
                 f"or drop it with --class-map '{name}='"
             )
-    extra = ", ".join(classes.names[scored:][:20])
+    extra = ", ".join(map(repr, classes.names[scored:][:20]))
     if not detected[:scored].any():
         raise DiffdetError(
             f"none of the classes in {path} ({extra or 'all were dropped'}) is one to score "

@@ -11,7 +11,7 @@ import numpy as np
 from ...errors import DiffdetError
 from ...geometry.boxes import corners
 from ..files import read_text
-from ..labels.fields import naming
+from ..labels.fields import class_name, naming
 from ..labels.text import CLASS_COLUMN, rows
 from ..labels.yolo import CENTRE_COLUMNS, SHARES
 from ..tables import BOX
@@ -24,6 +24,7 @@ _DOTA_HEADER = re.compile(rf"(img|image|file)\w* {_SCORE_COLUMN}(( x\d y\d){{4}}
 _YOLO_HEADER = re.compile(rf"{CLASS_COLUMN}({CENTRE_COLUMNS}|( x\d y\d){{4}}) {_SCORE_COLUMN}")
 _YOLO_LINE = "'class cx cy w h score' or 'class x1 y1 x2 y2 x3 y3 x4 y4 score'"
 _CSV_COLUMNS = ("image", "class", "score", *BOX)
+_FORMULA_GUARD = re.compile(r"^'(?=[=+\-@])")  # `detect` puts it before a name that a spreadsheet would run
 
 
 def read_dota(path: Path) -> Table:
@@ -96,9 +97,9 @@ def read_csv(path: Path) -> Table:
                 if len(cells) <= max(columns) or any(cells[len(titles) :]):
                     raise ValueError(f"it has {len(cells)} fields, and the header {len(titles)}")
                 image, name, *values = (cells[column] for column in columns)
-            # `detect` puts an apostrophe before a name that a spreadsheet would run as a formula.
-            images.append(re.sub(r"^'(?=[=+\-@])", "", image))
-            classes.append(re.sub(r"^'(?=[=+\-@])", "", name))
+                name = class_name(name)
+            images.append(_FORMULA_GUARD.sub("", image))
+            classes.append(_FORMULA_GUARD.sub("", name))
             fields.append([value.replace(",", ".") for value in values])
     except csv.Error as error:
         raise DiffdetError(f"{path} is not CSV ({error}); check that it is the right file") from None
