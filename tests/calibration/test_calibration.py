@@ -124,7 +124,7 @@ def test_a_block_that_int8_would_ruin_is_kept_in_floating_point(cli, bundle_copy
 def test_the_head_is_watched_over_all_timesteps(cli, images, monkeypatch):
     times, head = set(), Observer.head
     monkeypatch.setattr(Observer, "head", lambda self, *own: times.add(int(own[3][0])) or head(self, *own))
-    assert cli("calibrate", "--images", images, "--method", "entropy", "--tolerance", 100)[0] == 0
+    assert cli("calibrate", "--images", images, "--tolerance", 100)[0] == 0
     assert max(times) == 999 and min(times) < 150 and len(times) > 12
     assert Detector(backend="onnxruntime", precision="int8").precision == "int8"  # from the user's cache
 
