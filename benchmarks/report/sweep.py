@@ -246,7 +246,7 @@ def run(samples: Sequence[Sample], dataset: str, request: Request) -> Sweep:
         folder=os.path.relpath(os.path.commonpath([absolute(sample.image).parent for sample in samples])),
         images=len(samples),
         rule=request.rule,
-        seeds=list(request.seeds),
+        seeds=sorted({variant.seed for runs in variants for variant in runs}),
         scenes=dict(request.scenes),
         metric=request.metric,
         budget_ms=request.budget_ms,
