@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -27,6 +28,8 @@ CAPTIONS = {
 ONE_COLUMN = ("latency", "gain")
 _GREY = "0.35"
 _DASHES = (":", "-.", (0, (6, 2, 1, 2, 1, 2)), (0, (8, 3)))  # of result files' levels
+_LABEL_OFFSETS = np.array([(0, 7), (-7, 0), (7, 0), (0, -7), (-5, 5), (5, 5), (-5, -5), (5, -5)])  # in points
+_LABEL_CLEARANCE = 3  # a label with less room is left out
 _KEY_ROW_INCHES, _KEY_LETTER_INCHES, _KEY_HANDLE_INCHES = 0.15, 0.055, 0.5
 
 
@@ -145,24 +148,32 @@ def _gain(sweep: Sweep) -> Figure:
     return figure
 
 
-def _label_steps(axes: Axes, points: Sequence[Point], metric: str) -> None:
-    """Write each point's steps beside it, in the first place that no marker or earlier label takes.
+def _label_steps(axes: Axes, series: Sequence[Series], metric: str) -> None:
+    """Write each point's steps beside it, in the place that is furthest from the lines and the earlier labels.
 
     Both ensemble rules take about the same time, so one label serves the pair.
     """
-    places = [(point.latency.median, point.mean(metric)) for point in points]
-    in_points = (axes.transData.transform(places) * 72 / axes.figure.dpi).tolist()
-    taken = list(in_points)
-    pooled = {point.method for point in points if point.setting and point.setting.ensemble == "all"}
-    for point, place, (x, y) in zip(points, places, in_points, strict=True):
-        if point.setting is None or (point.setting.ensemble == "last" and point.method in pooled):
-            continue
-        for dx, dy in ((0, 6), (0, -6.5), (-5.5, 0), (5.5, 0), (-5, 5), (5, 5), (-5, -5), (5, -5)):
-            if all(math.dist((x + dx, y + dy), other) > 5 for other in taken):
-                taken.append((x + dx, y + dy))
-                text = str(point.setting.steps)
-                axes.annotate(text, place, (dx, dy), textcoords="offset points", fontsize=6, ha="center", va="center")
-                break
+
+    def place(point: Point) -> np.ndarray:
+        """In typographic points."""
+        return np.asarray(axes.transData.transform((point.latency.median, point.mean(metric))) * 72 / axes.figure.dpi)
+
+    taken = []
+    for line in series:
+        places = [place(point) for point in line.points.values()]
+        taken += places
+        for start, end in itertools.pairwise(places):
+            taken += list(np.linspace(start, end, 30))
+    for line in [line for line in series if line.ensemble == "all"] or series:
+        for steps, point in line.points.items():
+            candidates = place(point) + _LABEL_OFFSETS
+            clearances = np.linalg.norm(candidates[:, None] - np.array(taken), axis=2).min(1)
+            clearest = clearances.argmax()
+            if clearances[clearest] < _LABEL_CLEARANCE:
+                continue
+            taken.append(candidates[clearest])
+            at, offset = (point.latency.median, point.mean(metric)), tuple(_LABEL_OFFSETS[clearest])
+            axes.annotate(str(steps), at, offset, textcoords="offset points", fontsize=6, ha="center", va="center")
 
 
 def _latency(sweep: Sweep) -> Figure:
@@ -191,11 +202,12 @@ def _latency(sweep: Sweep) -> Figure:
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(latencies) < 300 * min(latencies) else (1,)))
             axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
-        axes.set(xlabel=f"median latency in ms ({first.backend}, {first.device})", ylabel=METRICS[metric])
+        axes.set_xlabel(textwrap.fill(f"median latency in ms ({first.backend}, {first.device})", 44))
+        axes.set_ylabel(METRICS[metric])
         axes.margins(0.08, 0.1)
         _limit_to_percent(axes)
         _add_key(figure, key)
-        _label_steps(axes, sweep.points, metric)
+        _label_steps(axes, lines.series, metric)
     return figure
 
 

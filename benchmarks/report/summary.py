@@ -48,7 +48,7 @@ def _best_sentence(sweep: Sweep, method: Method | None) -> str:
     sentence = f"Best{within}: {label(sweep, best)} ({figures})."
     if best is not top:
         lead = top.minus(best, sweep.metric)
-        sentence += f" It is the fastest that ties with the most accurate, {label(sweep, top)} ({lead:+.1f})."
+        sentence += f" It is the fastest that ties with the most accurate, {label(sweep, top)} ({lead:+.2f})."
     return sentence
 
 
@@ -64,7 +64,7 @@ def _steps_sentence(sweep: Sweep, method: Method) -> str | None:
     if gain is None:
         return None
     name = f"{method.name}: " if len(sweep.methods) > 1 else ""
-    change = f"{METRICS[sweep.metric]} {gain:+.1f}, {_verdict(sweep, gain)}"
+    change = f"{METRICS[sweep.metric]} {gain:+.2f}, {_verdict(sweep, gain)}"
     return f"{name}{setting.steps} steps against {baseline_words(sweep)}, with {setting.boxes} boxes: {change}."
 
 
@@ -157,7 +157,7 @@ def gains_table(sweep: Sweep) -> Table:
             gains = {metric: point.minus(baseline, metric) for metric in METRICS}
             slowdown = f"{point.latency.median / baseline.latency.median:.2f}x"
             cells[point] = [
-                *(f"{gain:+.1f}" for gain in gains.values()),
+                *(f"{gain:+.2f}" for gain in gains.values()),
                 _verdict(sweep, gains[sweep.metric]),
                 slowdown,
             ]
@@ -180,7 +180,7 @@ def detectors_table(sweep: Sweep) -> Table:
             against = ["", "best" if overall else ""]
         elif method.is_like(overall.method):
             difference = point.minus(overall, sweep.metric)
-            against = [f"{difference:+.1f}", _verdict(sweep, difference)]
+            against = [f"{difference:+.2f}", _verdict(sweep, difference)]
         else:
             against = ["", "not like for like"]
         cells[point] = [*_accuracy_cells(point), _latency_cells(point)[0], *against]
