@@ -4,7 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # A strict editable install links file by file, which mypy needs. So it is redone when files come or go.
-FOLDERS := $(shell find api benchmarks calibration data engine export geometry models plugins training -type d -not -name __pycache__)
+FOLDERS := $(shell find api benchmarks calibration data diagnostics engine export geometry models plugins training -type d -not -name __pycache__)
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(FOLDERS) $(wildcard plugins/roi_align*)
 INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
 
@@ -30,7 +30,7 @@ test-oldest:
 	build/oldest/bin/pip install --quiet ".[build-rtx,cuda12,dask,geo]" "numpy==1.26.*" hypothesis pytest shapely
 	OMP_NUM_THREADS=1 build/oldest/bin/pytest -m "not slow" -k "not torch and not kernel and not safetensors and not real_images" \
 		tests/api tests/calibration tests/data tests/engine tests/geometry/test_{boxes,precision,suppression,tiles}.py \
-		tests/benchmarks/test_{accuracy,report,verify}.py tests/test_examples.py
+		tests/benchmarks/test_{accuracy,report}.py tests/diagnostics tests/test_examples.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from pathlib import Path
 from setuptools import Distribution, setup
 from setuptools.command.build_py import build_py
 
-FOLDERS = ["benchmarks", "calibration", "data", "engine", "export", "geometry", "models", "plugins", "training"]
+FOLDERS = "benchmarks calibration data diagnostics engine export geometry models plugins training".split()  # noqa: SIM905
 FOLDERS = [path.parent.as_posix() for folder in FOLDERS for path in sorted(Path(folder).rglob("__init__.py"))]
 PACKAGES = {"diffdet": "api", "diffdet.commands": "api/commands"}
 PACKAGES |= {"diffdet." + folder.replace("/", "."): folder for folder in FOLDERS}

@@ -129,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 141
     except (DiffdetError, OSError) as error:
-        options.report(error)
+        options.print_error(error)
         return 2
     except KeyboardInterrupt as interrupt:
         print("diffdet: interrupted", file=sys.stderr)

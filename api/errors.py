@@ -66,3 +66,8 @@ def require(purpose: str, extra: str) -> None:
 def installed(module: str) -> bool:
     """Whether a top-level module can be imported, without importing it."""
     return module in sys.modules or find_spec(module) is not None
+
+
+def plural(count: int, noun: str, several: str | None = None) -> str:
+    """Return "1 image" or "2 images". `several` is for a noun that does not just add an s."""
+    return f"{count} {noun if count == 1 else several or noun + 's'}"

@@ -14,7 +14,7 @@ from ..engine.detector import Detector
 from ..engine.sources import Source
 from ..errors import DiffdetError
 from ..geometry.average_precision import FALSE_ALARM, HIT, IGNORED, assign, average_precision, nearest
-from ..geometry.boxes import from_hulls, hulls
+from ..geometry.boxes import from_xyxy, to_xyxy
 
 THRESHOLDS = np.arange(50, 100, 5) / 100
 METRICS = {"ap50": "AP50", "ap75": "AP75", "map": "mAP"}
@@ -136,7 +136,7 @@ def comparable_boxes(sample: Sample, found: Detections) -> tuple[np.ndarray, np.
     labels = sample.labels(found.classes)
 
     def straighten(boxes: np.ndarray, box_labels: np.ndarray) -> np.ndarray:
-        return np.where(np.isin(box_labels, labels[sample.upright])[:, None], from_hulls(hulls(boxes)), boxes)
+        return np.where(np.isin(box_labels, labels[sample.upright])[:, None], from_xyxy(to_xyxy(boxes)), boxes)
 
     return straighten(found.boxes, found.labels), straighten(sample.boxes, labels)
 
@@ -247,7 +247,7 @@ class Scorer:
         return SCORES[(weights @ f1 / weights.sum(1)).argmax()]
 
 
-def judge_all(
+def match_all(
     samples: Sequence[Sample], results: Sequence[Detections], areas: tuple[float, float] = ALL_AREAS
 ) -> Scorer:
     """Match each sample's detections to its labels."""
@@ -258,7 +258,7 @@ def judge_all(
 
 
 def score(samples: Sequence[Sample], results: Sequence[Detections], rules: Sequence[str] = ("area",)) -> list[Accuracy]:
-    scorer = judge_all(samples, results)
+    scorer = match_all(samples, results)
     return [scorer.result(rule) for rule in rules]
 
 

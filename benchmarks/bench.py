@@ -70,7 +70,7 @@ def _with_job(request: Request, needs_graphs: bool) -> Request:
 def _check_kernels_can_run() -> None:
     require("timing kernels", "torch")
     gpu = driver.first_gpu()
-    obstacle = driver.kernel_obstacle(gpu) if gpu else "there is no GPU; leave it out"
+    obstacle = driver.why_no_kernels(gpu) if gpu else "there is no GPU; leave it out"
     if obstacle:
         raise DiffdetError(f"--kernels cannot run: {obstacle}")
 

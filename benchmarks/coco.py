@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 from ..data.formats import coco_records
 from ..data.labels import Sample
 from ..data.results import Detections
-from ..geometry.boxes import hulls
+from ..geometry.boxes import to_xyxy
 
 _FIGURES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
@@ -31,7 +31,7 @@ def coco_figures(samples: Sequence[Sample], results: Sequence[Detections]) -> di
     classes, truth = results[0].classes, []
     for image, sample in enumerate(samples):
         areas = [None] * len(sample.boxes) if sample.areas is None else sample.areas.tolist()
-        edges = hulls(sample.boxes).tolist()
+        edges = to_xyxy(sample.boxes).tolist()
         for (x, y, right, bottom), label, hard, area in zip(
             edges, sample.labels(classes), sample.difficult, areas, strict=True
         ):

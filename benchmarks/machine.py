@@ -58,5 +58,5 @@ def describe() -> dict[str, Any]:
         "system": platform.platform(),
         "python": platform.python_version(),
         "versions": {name: versions.get(name) for name in _PACKAGES if installed(name)},
-        "native_kernels": bool(gpu and not driver.kernel_obstacle(gpu)),
+        "native_kernels": bool(gpu and not driver.why_no_kernels(gpu)),
     }

@@ -151,7 +151,7 @@ def plan(bundle: Bundle, precision: str, settings: Settings, image: tuple[int, i
     planner()  # refuses before the graphs are loaded
     variant, settings = Variant(bundle, precision), settings.for_tile(image)
     shape = Shape(batch, *settings.manifest.resize.canvas(image), settings.boxes)
-    models = at_precision(variant.graphs(), precision, variant.wide)
+    models = at_precision(variant.graphs(), precision, variant.fp32_tensors)
     backbone = inspect(lower_backbone(models["backbone"]), shape)
     before, after = [_resize(image, shape, settings), Part.of("backbone", backbone)], [_nms(shape, settings)]
     head = models["head"]

@@ -36,4 +36,4 @@ class _SharedBackbone:
 
 def sweep(detector: Detector, source: Source, variants: Sequence[Settings]) -> list[Detections]:
     """The detections under each of the `variants`, which are read and tiled as the first is."""
-    return TileRunner(_SharedBackbone(detector).start, variants).detect_one(load(source, variants[0].reading))
+    return TileRunner(_SharedBackbone(detector).start, variants).detect_one(load(source, variants[0].read_options))

@@ -71,7 +71,7 @@ class Watched:
         self.runs += 1
         return {name: results[name] for name in map(name_of, self._layers.model.graph.outputs)}
 
-    def wide(self) -> list[str]:
+    def fp32_tensors(self) -> list[str]:
         """The tensors that FP16 cannot be trusted to hold."""
         return sorted([*np.array(self._watched)[self._largest > _WIDE].tolist(), *self._wide_weights])
 

@@ -63,7 +63,7 @@ def _unshare(graph: ir.Graph, layers: Collection[str]) -> None:
             seen.add(value)
 
 
-def place(layers: Layers, limits: Mapping[str, float], kept: Collection[str], cpu: bool) -> bytes:
+def insert_quantisers(layers: Layers, limits: Mapping[str, float], kept: Collection[str], cpu: bool) -> bytes:
     """The graph with every block but those `kept` in INT8."""
     chosen = layers.chosen(kept)
     if not chosen:

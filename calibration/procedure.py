@@ -28,7 +28,7 @@ from ..engine.tiling import Tile, cut
 from ..errors import DiffdetError
 from .layers import Layers, result_of
 from .observer import Observer, Watched
-from .placement import place
+from .placement import insert_quantisers
 
 log = logging.getLogger(__name__)
 FEWEST, MOST_HELD_OUT = 8, 32
@@ -37,7 +37,7 @@ _STEPS = (1, 2, 3, 4, 5, 8)  # images take these in turn, so the head meets time
 
 def _tiles(paths: Sequence[Path], settings: Settings) -> Iterator[Tile]:
     for path in paths:
-        scene = open_image(path, settings.reading)
+        scene = open_image(path, settings.read_options)
         yield from cut(scene, settings.tiling(scene.shape))
 
 
@@ -48,7 +48,7 @@ def _detect(backend: OnnxRuntimeBackend, tile: np.ndarray, settings: Settings) -
 
 def _observe(observer: Observer, paths: Sequence[Path], settings: Settings) -> list[np.ndarray]:
     """Watch real DDIM runs on most of the tiles. Returns the others, which are spread evenly among them."""
-    total = sum(len(settings.tiling(open_image(path, settings.reading).shape)) for path in paths)
+    total = sum(len(settings.tiling(open_image(path, settings.read_options).shape)) for path in paths)
     if total < FEWEST:
         raise DiffdetError(f"{total} images are too few to calibrate on; give at least {FEWEST}, and better 200")
     steps = itertools.cycle(sorted({*_STEPS, settings.steps}) if settings.manifest.timesteps else [1])
@@ -74,7 +74,7 @@ class Trials:
     def __init__(self, layers: dict[str, Layers], watched: dict[str, Watched], method: str, settings: Settings) -> None:
         self._layers, self._settings = layers, settings
         self._limits = {name: own.limits(method) for name, own in watched.items()}
-        self.wide = {name: own.wide() for name, own in watched.items()}
+        self.fp32_tensors = {name: own.fp32_tensors() for name, own in watched.items()}
         # Per frame at the bundle's own number of steps.
         runs = {name: own.runs / (settings.steps if name == "head" else 1) for name, own in watched.items()}
         self._macs = {(name, node): n / runs[name] for name, own in watched.items() for node, n in own.macs.items()}
@@ -84,7 +84,12 @@ class Trials:
     def overflowing(self) -> list[str]:
         """The blocks that touch a tensor too large for FP16, in which an engine holds its scales."""
         layers = self._layers.items()
-        return [block for name, own in layers for block in own.blocks if own.touched_by(block) & set(self.wide[name])]
+        return [
+            block
+            for name, own in layers
+            for block in own.blocks
+            if own.touched_by(block) & set(self.fp32_tensors[name])
+        ]
 
     def share(self, kept: Collection[str]) -> float:
         chosen = [(name, result_of(node)) for name, own in self._layers.items() for node in own.chosen(kept)]
@@ -94,14 +99,14 @@ class Trials:
         for name, own in self._layers.items():
             mine = own.blocks.keys() & set(kept)
             if (name, cpu) not in self._placed or self._placed[name, cpu][0] != mine:
-                self._placed[name, cpu] = mine, place(own, self._limits[name], mine, cpu)
+                self._placed[name, cpu] = mine, insert_quantisers(own, self._limits[name], mine, cpu)
         return {name: self._placed[name, cpu][1] for name in self._layers}
 
     def backend(self, kept: Collection[str], cpu: bool) -> OnnxRuntimeBackend:
         graphs = self.graphs(kept, cpu)
         if cpu:
             return OnnxRuntimeBackend.of(for_cpu(graphs), "int8")
-        return simulate(graphs, "int8", self.wide)
+        return simulate(graphs, "int8", self.fp32_tensors)
 
 
 def _fewest_kept(
@@ -147,7 +152,7 @@ def _fewest_kept(
 
 def calibrate(bundle: Bundle, paths: Sequence[Path], method: str, tolerance: float, options: Options) -> Calibration:
     """Nothing is written until all has been measured."""
-    Calibration.place(bundle)
+    Calibration.folder_for(bundle)
     settings = Settings.of(bundle.manifest, {**options, "score": 0})
     contents = Variant(bundle, "fp32").graphs()
     layers = {name: Layers(name, content) for name, content in contents.items()}
@@ -165,7 +170,7 @@ def calibrate(bundle: Bundle, paths: Sequence[Path], method: str, tolerance: flo
         loss=lost,
         kept=kept,
         int8_share=trials.share(kept),
-        wide=trials.wide,
+        fp32_tensors=trials.fp32_tensors,
         probe_errors={name: error for name, error in errors if np.isfinite(error)},
     )
     files = {int8_file(name, cpu): graph for cpu in (False, True) for name, graph in trials.graphs(kept, cpu).items()}

@@ -64,7 +64,7 @@ def remove_stale_drafts(folder: Path) -> None:
 _remove_stale_drafts_once = functools.cache(remove_stale_drafts)
 
 
-def is_vacant(folder: Path) -> bool:
+def is_empty_folder(folder: Path) -> bool:
     """Whether a folder is absent or as good as empty. A fresh file system holds `lost+found`."""
     if not folder.is_dir():
         return not folder.exists()
@@ -72,10 +72,10 @@ def is_vacant(folder: Path) -> bool:
 
 
 @contextmanager
-def staged(target: Path, replace_folder: bool = False) -> Iterator[Path]:
+def atomic_output(target: Path, replace_folder: bool = False) -> Iterator[Path]:
     """Yield a scratch path, and move the file or folder made there to `target` on success.
 
-    A file replaces a file, whoever wrote it: for a path that the user chose, see `ownership.Owner`.
+    A file replaces a file, whoever wrote it: for a path that the user chose, see `ownership.OwnedFiles`.
     A folder fills only a vacant folder, unless `replace_folder` is set.
     """
     target = target.resolve()
@@ -102,7 +102,7 @@ def _swap(draft: Path, target: Path, former: Path) -> None:
 
 def _fill(draft: Path, target: Path) -> None:
     """Move a draft's files into a folder that exists. A mount point cannot be replaced by renaming."""
-    if not is_vacant(target):
+    if not is_empty_folder(target):
         raise DiffdetError(f"{target} is not empty; remove it, or choose another place")
     names = [path.name for path in draft.iterdir()]
     try:
@@ -126,7 +126,7 @@ def write_errors(subject: object) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with staged(path) as draft:
+    with atomic_output(path) as draft:
         draft.write_bytes(content)
 
 

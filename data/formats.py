@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..geometry.boxes import corners, hulls
+from ..geometry.boxes import corners, to_xyxy
 from .images import open_image
 from .results import Detections
 
@@ -41,7 +41,7 @@ def coco_category_ids(classes: Sequence[str]) -> list[int]:
 
 def coco_records(image: int | str, found: Detections, categories: Sequence[int | None]) -> Iterator[dict[str, Any]]:
     """`bbox` is the upright hull and `segmentation` the oriented outline. A class without an id is left out."""
-    edges = hulls(found.boxes.astype(float))
+    edges = to_xyxy(found.boxes.astype(float))
     boxes = np.hstack([edges[:, :2], edges[:, 2:] - edges[:, :2]]).round(2).tolist()
     outlines = found.corners.astype(float).reshape(-1, 1, 8).round(2).tolist()
     for label, score, box, outline in zip(found.labels, found.scores.tolist(), boxes, outlines, strict=True):

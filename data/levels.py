@@ -25,7 +25,7 @@ _NEW_SCENE = 0.25  # of a frame's samples, outside the levels
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """A caller's choices. By default the bands are the tagged or the first ones, and deep images are measured."""
 
     bands: tuple[int, ...] | None = None  # one or three, counted from 1
@@ -92,15 +92,15 @@ def _thinned(samples: Callable[[Window], np.ndarray], shape: tuple[int, ...]) ->
 class SteadyLevels:
     """Levels for a video's frames in turn. They follow the scene slowly, so that its brightness does not flicker."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
+    def __init__(self, read_options: ReadOptions) -> None:
+        self._reading = read_options
         self._held: Levels | None = None
         self._wanted: Levels | None = None
         self._frames = 0
 
     def _measure(self, samples: np.ndarray) -> Levels | None:
-        reading = replace(self._reading, encoding=self._held.encoding) if self._held else self._reading
-        return reading.levels_of(samples.__getitem__, samples.shape, samples.dtype)
+        read_options = replace(self._reading, encoding=self._held.encoding) if self._held else self._reading
+        return read_options.levels_of(samples.__getitem__, samples.shape, samples.dtype)
 
     def follow(self, samples: np.ndarray) -> Levels | None:
         held, glance = self._held, samples[::8, ::8]
@@ -185,15 +185,15 @@ def to_rgb(samples: np.ndarray, levels: Levels | None, inverted: bool = False) -
     return pixels if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
 
 
-def chosen_bands(array: np.ndarray, reading: Reading, subject: object) -> np.ndarray:
+def chosen_bands(array: np.ndarray, read_options: ReadOptions, subject: object) -> np.ndarray:
     """(h, w, 1 or 3), from a whole image (h, w) or (h, w, bands)."""
     samples = array[..., None] if array.ndim == 2 else array
-    bands = reading.choose(samples.shape[2], subject)
+    bands = read_options.choose(samples.shape[2], subject)
     return samples if bands == list(range(samples.shape[2])) else samples[..., bands]
 
 
-def convert(array: np.ndarray, reading: Reading, subject: object) -> np.ndarray:
+def convert(array: np.ndarray, read_options: ReadOptions, subject: object) -> np.ndarray:
     """A whole image (h, w) or (h, w, bands) as 8-bit RGB."""
-    samples = chosen_bands(array, reading, subject)
-    levels = reading.levels_of(samples.__getitem__, samples.shape, samples.dtype)
+    samples = chosen_bands(array, read_options, subject)
+    levels = read_options.levels_of(samples.__getitem__, samples.shape, samples.dtype)
     return with_levels(to_rgb(samples, levels), levels)

@@ -17,7 +17,7 @@ from .files import check_writable, json_bytes, remove_stale_drafts, write_errors
 from .journal import Entry, Journal, state_of
 from .labels.coco import Coco
 from .levels import levels_record
-from .ownership import Owner
+from .ownership import OwnedFiles
 from .pooled import POOLED, PooledFiles, distinct
 from .results import Detections
 from .scenes import Pixels
@@ -85,7 +85,7 @@ class ResultFolder:
         coco: Coco | None = None,
     ) -> None:
         self._folder, self._journal, self._kinds, self._classes = folder, journal, kinds, classes
-        self._owner = Owner("detect", folder / _FINISHED / "written")
+        self._owner = OwnedFiles("detect", folder / _FINISHED / "written")
         self._pooled = PooledFiles(folder, classes, coco, self._owner)
         self._others = journal.entries()  # once `_plan` has taken out the inputs of this run
         self._earlier: dict[Path, Entry] = {}
@@ -217,7 +217,9 @@ class ResultFolder:
         """What takes a video file's frames in turn. The results appear at the end, if all of them could be written."""
         source = Path(video.name)
         with write_errors(source), ExitStack() as stack:
-            drafts = {kind: stack.enter_context(self._owner.staged(path)) for kind, path in self._begin(source).items()}
+            drafts = {
+                kind: stack.enter_context(self._owner.atomic_output(path)) for kind, path in self._begin(source).items()
+            }
             with recording.recording(video, drafts) as add:
                 yield add
 

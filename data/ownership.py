@@ -15,7 +15,7 @@ LEDGER = ".diffdet-written"
 _CHUNK = 1 << 20
 
 
-class Owner:
+class OwnedFiles:
     """Writes files for one command, whole or not at all, at paths that its user chose.
 
     A command that fills a tree of folders can keep one `ledger` for all of them.
@@ -34,9 +34,9 @@ class Owner:
             files.remove_stale_drafts(folder)
 
     @contextmanager
-    def staged(self, path: Path) -> Iterator[Path]:
+    def atomic_output(self, path: Path) -> Iterator[Path]:
         """Yield a scratch path, and move the file made there to `path` on success."""
-        with files.staged(path) as draft:
+        with files.atomic_output(path) as draft:
             yield draft
             self._check_replaceable(path)
             ledger = self._ledger_of(path)
@@ -46,7 +46,7 @@ class Owner:
                 file.write(b"\n" + self._fingerprint(path, draft))
 
     def write_bytes(self, path: Path, content: bytes) -> None:
-        with self.staged(path) as draft:
+        with self.atomic_output(path) as draft:
             draft.write_bytes(content)
 
     def write_json(self, path: Path, content: object) -> None:

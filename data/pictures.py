@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from ..errors import DiffdetError, first_line, quietly
 from ..geometry.tiles import Window
 from . import tiff
-from .levels import Reading, convert
+from .levels import ReadOptions, convert
 from .measuring import Levels
 from .orientation import Orientation
 from .scenes import MAX_PIXELS, Scene
@@ -66,8 +66,8 @@ def _deep_samples(path: Path, image: Image.Image) -> np.ndarray:
 
 
 class Picture(Scene):
-    def __init__(self, path: Path, reading: Reading) -> None:
-        self.path, self._reading = path, reading
+    def __init__(self, path: Path, read_options: ReadOptions) -> None:
+        self.path, self._reading = path, read_options
         with _opened(path) as image:
             # Not `image.getexif`: on a PNG that decodes the pixels. Pillow gives a TIFF's size already turned.
             self.orientation = Orientation.of(Image.Image.getexif(image).get(_ORIENTATION))
@@ -79,7 +79,7 @@ class Picture(Scene):
 
     @property
     def levels(self) -> Levels | None:
-        return getattr(self._pixels, "levels", None) if self._deep or self._reading != Reading() else None
+        return getattr(self._pixels, "levels", None) if self._deep or self._reading != ReadOptions() else None
 
     @functools.cached_property
     def _pixels(self) -> np.ndarray:
@@ -93,7 +93,7 @@ class Picture(Scene):
                 samples = np.asarray(image if image.mode == mode else image.convert(mode))
         if samples.shape[2] == 4 and 4 not in (self._reading.bands or ()):  # a band that is asked for is data
             samples = np.ma.array(samples, mask=np.broadcast_to(samples[..., 3:] == 0, samples.shape))
-        elif samples.dtype == np.uint8 and self._reading == Reading():
+        elif samples.dtype == np.uint8 and self._reading == ReadOptions():
             return samples
         return convert(samples, self._reading, self.path)
 

@@ -14,7 +14,7 @@ from . import formats
 from .journal import Entry
 from .labels.coco import Coco
 from .labels.sample import class_key
-from .ownership import Owner
+from .ownership import OwnedFiles
 from .results import Detections
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def distinct(wanted: Sequence[str], fuller: Sequence[str], taken: Iterable[str] 
 
 
 class PooledFiles:
-    def __init__(self, folder: Path, classes: tuple[str, ...], coco: Coco | None, owner: Owner) -> None:
+    def __init__(self, folder: Path, classes: tuple[str, ...], coco: Coco | None, owner: OwnedFiles) -> None:
         self._classes, self._coco, self._owner = classes, coco, owner
         self.paths = {
             "coco": [folder / "coco.json"],
@@ -80,7 +80,7 @@ class PooledFiles:
     def _write_dota(self, results: Results) -> None:
         """The server wants a file for every class, even an empty one."""
         with ExitStack() as stack:
-            drafts = [stack.enter_context(self._owner.staged(path)) for path in self.paths["dota"]]
+            drafts = [stack.enter_context(self._owner.atomic_output(path)) for path in self.paths["dota"]]
             for draft in drafts:
                 draft.touch()
             for entry, found in results:
@@ -106,7 +106,7 @@ class PooledFiles:
                 yield {**record, "file_name": entry.name, "category_name": names[record["category_id"]]}
 
     def _write_coco(self, records: Iterable[dict[str, object]]) -> None:
-        with self._owner.staged(self.paths["coco"][0]) as draft, draft.open("w") as file:
+        with self._owner.atomic_output(self.paths["coco"][0]) as draft, draft.open("w") as file:
             file.write("[")
             file.writelines(("," if number else "") + "\n" + json.dumps(r) for number, r in enumerate(records))
             file.write("\n]\n")

@@ -17,6 +17,6 @@ def progress(items: Iterable[Any] | None, title: str, total: int | None, unit: s
     return tqdm(items, title, total, leave=False, unit=unit, bar_format=_LAYOUT if total else None, **pace)
 
 
-def aside() -> AbstractContextManager[object]:
+def progress_hidden() -> AbstractContextManager[object]:
     """Clears the bars on a terminal while something else is printed."""
     return tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext()

@@ -12,7 +12,7 @@ from ..errors import DiffdetError
 from ..geometry.tiles import Window
 from . import tiff
 from .gdal import open_metadata, open_pixels
-from .levels import Reading, to_rgb
+from .levels import ReadOptions, to_rgb
 from .measuring import Levels
 from .orientation import Orientation
 from .scenes import Scene
@@ -26,8 +26,8 @@ _BLACK_INK = 3
 class Raster(Scene):
     """Bands are counted from 0 here, and from 1 by GDAL."""
 
-    def __init__(self, path: Path, reading: Reading, tags: tiff.Tags) -> None:
-        self.path, self._reading, self._tags = path, reading, tags
+    def __init__(self, path: Path, read_options: ReadOptions, tags: tiff.Tags) -> None:
+        self.path, self._reading, self._tags = path, read_options, tags
         self.orientation = Orientation.of(tags.orientation)
         self._inks, self._lab = tags.photometric == tiff.CMYK, tags.photometric == tiff.CIELAB
         self._raw = self._inks or self._lab

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 import numpy as np
 
 from ..errors import require
-from ..geometry.boxes import corners, hulls
+from ..geometry.boxes import corners, to_xyxy
 
 if TYPE_CHECKING:
     from .video import Frame
@@ -103,7 +103,7 @@ class Detections:
 
         data: dict[str, Any] = {"xyxyxyxy": self.corners, "class_name": np.array(self.names, str)}
         return supervision.Detections(
-            hulls(self.boxes), confidence=self.scores, class_id=self.labels, tracker_id=self.ids, data=data
+            to_xyxy(self.boxes), confidence=self.scores, class_id=self.labels, tracker_id=self.ids, data=data
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import require
-from ..geometry.boxes import hulls
+from ..geometry.boxes import to_xyxy
 from .results import NO_ID, Detections
 
 _RATE = 30.0  # the library's unit of time is a frame at this rate
@@ -83,7 +83,7 @@ class Tracker:
         self._clock += min(max(gap, _SHORTEST_GAP), _LONGEST_GAP)
         self._last_time = time
         # No scores are passed: the detector's threshold has chosen already, and the library's own suit other models.
-        plain = self._supervision.Detections(hulls(found.boxes), data={"index": np.arange(len(found))})
+        plain = self._supervision.Detections(to_xyxy(found.boxes), data={"index": np.arange(len(found))})
         # The library expects BGR, but only makes grey of it.
         matched = self._matcher.update(plain, np.ascontiguousarray(pixels), self._clock)
         ids = np.full(len(found), NO_ID, np.int64)

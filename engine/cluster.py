@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from distributed import Client, Future, KilledWorker, LocalCluster, get_worker
 
 from ..data.images import open_image
-from ..data.levels import Reading
+from ..data.levels import ReadOptions
 from ..data.results import Detections
 from ..data.scenes import Scene
 from ..data.sources import absolute
@@ -59,9 +59,9 @@ def _describe(model: _Model) -> tuple[str, str, str]:
 
 
 @functools.lru_cache(1)
-def _scene(path: Path, reading: Reading, _run: str) -> Scene:
+def _scene(path: Path, read_options: ReadOptions, _run: str) -> Scene:
     """Kept between tasks, so that a worker decodes or measures a scene once."""
-    return open_image(path, reading)
+    return open_image(path, read_options)
 
 
 def _detect(
@@ -71,7 +71,7 @@ def _detect(
     detector = _detector(model)
     settings = detector.settings(**options)
     try:
-        scene = _scene(path, settings.reading, run)
+        scene = _scene(path, settings.read_options, run)
     except DiffdetError as error:
         return [error]
     return [outcome.found for outcome in detector.runner(settings).run(read_tiles(scene, [settings], numbers))]
@@ -150,7 +150,7 @@ class Cluster:
     def _tasks(self, paths: Iterable[Path], settings: Settings, options: Options) -> Iterator[_Task | Outcome]:
         for path in paths:
             try:
-                scene = open_image(path, settings.reading)
+                scene = open_image(path, settings.read_options)
             except DiffdetError as error:
                 yield Outcome.failure(error)
                 continue

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from typing_extensions import Unpack
 
-from ..data.levels import Reading
+from ..data.levels import ReadOptions
 from ..data.results import Detections, FrameResult
 from ..errors import DiffdetError, check_whole
 from . import video as videos
@@ -115,7 +115,7 @@ class Detector:
         """Detect in a file, an array or a CUDA array; a list gives a list. Bad input raises `DiffdetError`."""
         if not isinstance(source, list | tuple):
             settings = self.settings(**options)
-            (found,) = self.runner(settings).detect_one(load(source, settings.reading))
+            (found,) = self.runner(settings).detect_one(load(source, settings.read_options))
             return found
         results = []
         for _, result in self.stream(source, **options):
@@ -138,7 +138,7 @@ class Detector:
         as many as the back end was built for. After each tile, `advance` gets that tile's share of its image.
         """
         settings = self.settings(**options)
-        return only_variant(self.runner(settings, batch).detect(read_ahead(sources, settings.reading), advance))
+        return only_variant(self.runner(settings, batch).detect(read_ahead(sources, settings.read_options), advance))
 
     def steps(self, source: Source, **options: Unpack[Options]) -> Iterator[Detections]:
         """Yield the detections so far after every step. A step runs only when it is asked for.
@@ -147,7 +147,7 @@ class Detector:
         features are kept.
         """
         settings = self.settings(**options)
-        image = load(source, settings.reading)
+        image = load(source, settings.read_options)
         yielded = 0
         for found in steps_in_one_pass(self.sampler, image, settings):
             yield found
@@ -170,7 +170,7 @@ class Detector:
         the detections their `ids`.
         """
         settings = self.settings(**options)
-        if settings.reading != Reading():
+        if settings.read_options != ReadOptions():
             raise DiffdetError("a video's frames are 8-bit RGB already; give bands, levels and encoding to Video")
         chosen = itertools.islice(video.timed(), frames)
         if deadline_ms is not None:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..data.levels import Reading
+from ..data.levels import ReadOptions
 from ..data.results import Detections
 from ..errors import DiffdetError, check_between, check_whole
 from ..geometry.diffusion import TIMESTEPS, ddim_coefficients
@@ -21,7 +21,7 @@ from ..plugins.kernels import MAX_CANDIDATES
 from . import ENSEMBLES
 from .bundle.manifest import MAX_BOXES, MAX_SIDE, MAX_STEPS, Manifest
 
-_READING = tuple(choice.name for choice in fields(Reading))
+_READING = tuple(choice.name for choice in fields(ReadOptions))
 _SCALES = (0.125, 16)
 
 
@@ -118,7 +118,7 @@ class Settings:
     first_draw: np.ndarray | None = field(default=None, repr=False)
     tile: int | None = None
     overlap: int | None = None
-    reading: Reading = field(default_factory=Reading)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
     follows_image: bool = False  # nobody chose `boxes`, so a large image gets more, and a crowded one is split
     labels: tuple[int, ...] | None = None  # of the classes returned
     scale: float = 1.0  # `manifest.resize` applies it; `tile` and `overlap` count resampled pixels
@@ -149,7 +149,7 @@ class Settings:
             manifest = replace(manifest, resize=ScaledResize.of(manifest.resize, float(scale)))
         follows_image = "boxes" not in given and manifest.boxes_follow_image
         defaults = {name: getattr(manifest, name) for name in ("steps", "boxes", "ensemble", "score")}
-        return cls(manifest, reading=Reading(**chosen), follows_image=follows_image, **{**defaults, **given})
+        return cls(manifest, read_options=ReadOptions(**chosen), follows_image=follows_image, **{**defaults, **given})
 
     def __post_init__(self) -> None:
         check_whole("steps", self.steps, 1, MAX_STEPS)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..data.addresses import is_address, public_name
 from ..data.images import as_rgb, open_image, read_whole
-from ..data.levels import Reading
+from ..data.levels import ReadOptions
 from ..data.scenes import Pixels, Scene
 from ..errors import DiffdetError
 from .cuda.images import CudaArray, GpuImage
@@ -21,18 +21,18 @@ _READERS = min(8, os.cpu_count() or 1)
 _READ_AHEAD_PIXELS = 20_000_000  # a larger image is decoded only when its turn comes
 
 
-def load(source: Source, reading: Reading) -> Pixels | GpuImage:
+def load(source: Source, read_options: ReadOptions) -> Pixels | GpuImage:
     if isinstance(source, np.ndarray):
-        return as_rgb(source, reading)
+        return as_rgb(source, read_options)
     if isinstance(source, str) and is_address(source):
         raise DiffdetError(f"{public_name(source)} is an address, not an image; open a stream with Video")
     if isinstance(source, str | os.PathLike):
-        scene = open_image(Path(source), reading)
+        scene = open_image(Path(source), read_options)
         return read_whole(scene) if scene.shape[0] * scene.shape[1] <= _READ_AHEAD_PIXELS else scene
     if isinstance(source, Scene):
         return source
     if hasattr(source, "__cuda_array_interface__"):
-        return GpuImage.of(source, reading)
+        return GpuImage.of(source, read_options)
     raise DiffdetError(f"an image must be a path, a NumPy array or a CUDA array, not {type(source).__name__}")
 
 
@@ -45,19 +45,19 @@ def _is_one_image(sources: object) -> bool:
     return isinstance(sources, str | os.PathLike | Scene)
 
 
-def read_ahead(sources: Iterable[Source], reading: Reading) -> Iterator[Pixels | GpuImage | DiffdetError]:
+def read_ahead(sources: Iterable[Source], read_options: ReadOptions) -> Iterator[Pixels | GpuImage | DiffdetError]:
     """Each source's image or error, in order. A few files are decoded in threads while the model runs."""
     if _is_one_image(sources):
         raise DiffdetError(
             "stream takes several images, not one; pass [image], or list(stack) for a stack of grey ones"
         )
-    return _read_ahead(sources, reading)
+    return _read_ahead(sources, read_options)
 
 
-def _read_ahead(sources: Iterable[Source], reading: Reading) -> Iterator[Pixels | GpuImage | DiffdetError]:
+def _read_ahead(sources: Iterable[Source], read_options: ReadOptions) -> Iterator[Pixels | GpuImage | DiffdetError]:
     def attempt(source: Source) -> Pixels | GpuImage | DiffdetError:
         try:
-            return load(source, reading)
+            return load(source, read_options)
         except DiffdetError as error:
             return error
 

@@ -18,7 +18,7 @@ from diffdet.plugins.plugin import LIBRARY
 options = sys.argv[1:]
 bundle = Bundle.open(options.pop(0) if options and not options[0].startswith("-") else None)
 variant = Variant(bundle, "fp16")
-head = at_precision(variant.graphs(), "fp16", variant.wide)["head"]
+head = at_precision(variant.graphs(), "fp16", variant.fp32_tensors)["head"]
 use_plugin(head)  # without the function bodies, the parser has to take the plugin for each pooling node
 shapes = input_shapes(head, Shape(batch=1, height=512, width=640, boxes=bundle.manifest.boxes))
 sizes = ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())

@@ -53,7 +53,7 @@ def clip_to_image(boxes: Array, rule: str, width: float, height: float) -> Array
     return xp.stack([(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, angle], -1)
 
 
-def enclose(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
+def min_area_box(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """The smallest rectangle (n, 5) round each set of points (n, k, 2), among those at its `angles` (n, m)."""
     turned = (points @ np.array([1, 1j]))[:, None] * np.exp(-1j * angles)[..., None]  # (n, m, k)
     low = turned.real.min(-1) + 1j * turned.imag.min(-1)
@@ -69,16 +69,16 @@ def from_corners(quadrilaterals: ArrayLike) -> np.ndarray:
     # That rectangle lies along an edge of the hull, which is one of the six pairs of points.
     first, second = np.triu_indices(4, 1)
     edges = points[:, second] - points[:, first]
-    return enclose(points, np.arctan2(edges[..., 1], edges[..., 0]))
+    return min_area_box(points, np.arctan2(edges[..., 1], edges[..., 0]))
 
 
-def hulls(boxes: np.ndarray) -> np.ndarray:
+def to_xyxy(boxes: np.ndarray) -> np.ndarray:
     """The upright rectangle round each box (n, 5), as (n, 4): left, top, right, bottom."""
     outlines = corners(boxes)
     return np.hstack([outlines.min(1), outlines.max(1)])
 
 
-def from_hulls(edges: np.ndarray) -> np.ndarray:
+def from_xyxy(edges: np.ndarray) -> np.ndarray:
     """Upright rectangles (n, 4) as boxes (n, 5) at the angle 0."""
     return np.column_stack([(edges[:, :2] + edges[:, 2:]) / 2, edges[:, 2:] - edges[:, :2], np.zeros(len(edges))])
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .arrays import Array, columns, namespace
-from .boxes import as_boxes, corners, hulls
+from .boxes import as_boxes, corners, to_xyxy
 
 _TINY = 1e-9
 _PAIRS_AT_ONCE = 1 << 18
@@ -87,7 +87,7 @@ def may_exceed(boxes: Array, threshold: float) -> Array:
 
 def near_pairs(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The indices of all pairs from (n, 5) and (m, 5) whose hulls meet, in about n log n for a scene."""
-    of_a, of_b = hulls(a), hulls(b)
+    of_a, of_b = to_xyxy(a), to_xyxy(b)
     found, waiting = [np.zeros((2, 0), int)], [(np.arange(len(a)), np.arange(len(b)))] if len(a) else []
     while waiting:
         rows, cols = waiting.pop()

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .boxes import as_boxes, hulls
+from .boxes import as_boxes, to_xyxy
 from .overlap import paired_iou
 
 _BLOCK = 128  # boxes that are settled by comparing every pair
@@ -21,7 +21,7 @@ class _Suppression:
 
     def __init__(self, boxes: np.ndarray, labels: np.ndarray, threshold: float) -> None:
         self._boxes, self._labels, self._threshold = boxes, labels, threshold
-        self._hulls, self._areas = np.ascontiguousarray(hulls(boxes).T), boxes[:, 2] * boxes[:, 3]
+        self._hulls, self._areas = np.ascontiguousarray(to_xyxy(boxes).T), boxes[:, 2] * boxes[:, 3]
 
     def _exceeding(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Which of these pairs overlap by more than the threshold. Most are ruled out by what their hulls share."""

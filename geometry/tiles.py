@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import check_whole
-from .boxes import corners, enclose
+from .boxes import corners, min_area_box
 from .overlap import intersection, near_pairs
 from .resize import Resize
 
@@ -148,4 +148,4 @@ def _whole(looks: np.ndarray, cut: np.ndarray) -> np.ndarray:
     for box in looks[~cut]:
         if (intersection(pieces, np.broadcast_to(box, pieces.shape)) >= _COVERED * pieces[:, 2] * pieces[:, 3]).all():
             return box
-    return enclose(corners(looks).reshape(1, -1, 2), looks[None, :, 4])[0]
+    return min_area_box(corners(looks).reshape(1, -1, 2), looks[None, :, 4])[0]

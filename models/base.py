@@ -15,7 +15,7 @@ Features = Mapping[str, Tensor]
 """The backbone graph's outputs, and "size": each image's height and width before padding."""
 
 
-class Refined(NamedTuple):
+class StageOutput(NamedTuple):
     """One stage's result. Its towers run on `modulated`, and only where they are needed."""
 
     stage: Stage
@@ -74,7 +74,7 @@ class Model(nn.Module):
         spec = self.pool_spec(index)
         return self.pooling_type([features[level] for level in self.levels[: len(spec.strides)]], boxes, spec)
 
-    def final_boxes(self, last: Refined) -> Tensor:
+    def final_boxes(self, last: StageOutput) -> Tensor:
         return last.boxes
 
     def channels_last(self, maps: list[Tensor]) -> dict[str, Tensor]:
@@ -84,7 +84,7 @@ class Model(nn.Module):
         """All that the steps need to know of an image."""
         return self.channels_last(self.pyramid(image, size))
 
-    def decode(self, features: Features, boxes: Tensor, time: Tensor) -> Iterator[Refined]:
+    def decode(self, features: Features, boxes: Tensor, time: Tensor) -> Iterator[StageOutput]:
         """Refine boxes (batch, n, 5) at timesteps (batch,) or (1,), stage by stage."""
         embedding = self.time(time) if self.time else None
         queries = self.first_queries(boxes)
@@ -93,7 +93,7 @@ class Model(nn.Module):
             boxes = boxes.detach()
             queries, modulated = stage(self.pooling(index, features, boxes), queries, embedding)
             boxes = self.apply_deltas(index, boxes, stage.regress(modulated), features["size"])
-            yield Refined(stage, modulated, boxes)
+            yield StageOutput(stage, modulated, boxes)
 
     def step(
         self, features: Features, state: Tensor, noise: Tensor, coefficients: Tensor, final: bool = False

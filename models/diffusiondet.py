@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import coders
-from .base import Features, Model, Refined
+from .base import Features, Model, StageOutput
 from .spec import DIFFUSIONDET_O, ModelSpec
 
 ANGLE_BINS = 180
@@ -32,7 +32,7 @@ class DiffusionDet(Model):
     def apply_deltas(self, index: int, boxes: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
         return coders.upright(boxes, deltas)
 
-    def final_boxes(self, last: Refined) -> Tensor:
+    def final_boxes(self, last: StageOutput) -> Tensor:
         if last.stage.orient is None:
             return last.boxes
         best = last.stage.orient(last.modulated).float().argmax(-1, keepdim=True).float()

@@ -13,7 +13,7 @@ from .spec import ModelSpec
 from .stage import PRIOR_LOGIT
 
 
-class Dense(NamedTuple):
+class DensePredictions(NamedTuple):
     """One guess per cell."""
 
     logits: Tensor  # (batch, cells, classes)
@@ -46,13 +46,13 @@ class ConditionalEncoder(nn.Module):
         self.regress = SteerableBoxes(channels) if steerable else nn.Linear(channels, 5)
         nn.init.constant_(self.classify.bias, PRIOR_LOGIT)
 
-    def forward(self, maps: Sequence[Tensor]) -> Dense:
+    def forward(self, maps: Sequence[Tensor]) -> DensePredictions:
         features = torch.cat([self.tower(m).permute(0, 2, 3, 1).flatten(1, 2) for m in maps], 1)
         cells = torch.cat([_cells(m, stride) for m, stride in zip(maps, self.strides, strict=True)])
-        return Dense(self.classify(features).float(), self.regress(features).float(), cells)
+        return DensePredictions(self.classify(features).float(), self.regress(features).float(), cells)
 
 
-def best_boxes(dense: Dense, size: Tensor, count: int) -> Tensor:
+def best_boxes(dense: DensePredictions, size: Tensor, count: int) -> Tensor:
     """The `count` best guesses (batch, count, 5), best first, preferring cells that touch the image."""
     corner = dense.cells[:, :2] - dense.cells[:, 2:] / 2
     real = (corner[:, 0] < size[:, 1:]) & (corner[:, 1] < size[:, :1])

@@ -37,7 +37,7 @@ def axis_taps(position: Tensor, cells: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [(low.int(), inside - share), (torch.minimum(low + 1, cells - 1).int(), share)]
 
 
-def place(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> tuple[Tensor, ...]:
+def locate(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> tuple[Tensor, ...]:
     """Where boxes (n, 5) of `images` (n,) pool from.
 
     Returns their map's first row in `table(maps)`, its height and its width, each (n, 1), and
@@ -77,7 +77,7 @@ def taps(
 
     `boxes` (n, 5) lie in `images` (n,); each bin has `grid` = (across, down) samples.
     """
-    first_row, height, width, cells = place(maps, boxes, images, spec)
+    first_row, height, width, cells = locate(maps, boxes, images, spec)
 
     # Every sample's place in its box, from -0.5 to 0.5, ordered by bin and then within the bin.
     places = [
@@ -120,7 +120,7 @@ def _pool_in_torch(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Ten
     if spec.samples:
         pooled = pool(slice(None), (spec.samples, spec.samples))
     else:
-        grids = adaptive_samples(place(maps, flat, images, spec)[3][:, 2:], spec).long()
+        grids = adaptive_samples(locate(maps, flat, images, spec)[3][:, 2:], spec).long()
         pooled = cells.new_zeros(len(flat), spec.bins**2, cells.shape[1])
         for grid in grids[(grids > 0).all(1)].unique(dim=0):
             chosen = (grids == grid).all(1)

@@ -7,7 +7,7 @@ from ..geometry import gaussian
 from ..geometry.diffusion import signal_level
 from . import coders
 from .base import Features, Model
-from .encoder import ConditionalEncoder, Dense, best_boxes
+from .encoder import ConditionalEncoder, DensePredictions, best_boxes
 from .spec import ModelSpec
 
 _FRAME_UNIT = 2.0  # standard deviations; at signal scale 2, pure noise then has the condition's size
@@ -22,14 +22,14 @@ class ReDiffDet(Model):
         self.state_shape = (spec.points, 2)
         self.encoder = ConditionalEncoder(spec, pretrained)
 
-    def survey(self, image: Tensor, size: Tensor) -> tuple[dict[str, Tensor], Dense]:
+    def encode_dense(self, image: Tensor, size: Tensor) -> tuple[dict[str, Tensor], DensePredictions]:
         """The features, and the encoder's guess for every cell above the finest level."""
         maps = self.pyramid(image, size)
         dense = self.encoder(maps[1:])
         return {**self.channels_last(maps), "conditions": best_boxes(dense, size, self.spec.conditions)}, dense
 
     def encode(self, image: Tensor, size: Tensor) -> dict[str, Tensor]:
-        return self.survey(image, size)[0]
+        return self.encode_dense(image, size)[0]
 
     def conditions(self, features: Features, count: int) -> Tensor:
         """The conditional box (batch, count, 5) of each row of the state."""

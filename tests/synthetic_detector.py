@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from diffdet import Detections
-from diffdet.data.labels.sample import Labelled, Sample
+from diffdet.data.labels.sample import LabelledObject, Sample
 from diffdet.geometry import le90
 
 CLASSES = ("a", "b")
@@ -15,7 +15,9 @@ def labelled_images(rng, count, objects=5, difficult=0.0):
     samples = []
     for number in range(count):
         labelled = [
-            Labelled([50 + 80 * n, 50, 50, 24, rng.uniform(-1, 1)], CLASSES[rng.integers(2)], rng.random() < difficult)
+            LabelledObject(
+                [50 + 80 * n, 50, 50, 24, rng.uniform(-1, 1)], CLASSES[rng.integers(2)], rng.random() < difficult
+            )
             for n in range(rng.integers(1, 2 * objects))
         ]
         samples.append(Sample.of(Path(f"{number}.png"), labelled))

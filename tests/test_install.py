@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from diffdet.benchmarks import diagnosis
+from diffdet.diagnostics import doctor
 from diffdet.plugins import plugin
 from diffdet.plugins.kernels import SOURCES
 from packaging.requirements import Requirement
@@ -92,6 +92,6 @@ def test_a_plugin_that_fails_to_build_stops_no_install_and_doctor_says_why(tmp_p
         log = Path(wheel.extract("diffdet/plugins/plugin-build.log", tmp_path))
     monkeypatch.setattr(plugin, "FAILURE_LOG", log)
     monkeypatch.setattr(plugin, "tensorrt_major", lambda: None)
-    finding = diagnosis._plugin(None, jetson=False)
+    finding = doctor._plugin(None, jetson=False)
     assert not finding.works and "its build failed" in finding.detail
     assert "these headers are damaged" in finding.detail or not shutil.which("nvcc")

@@ -7,7 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ALLOWED = {
-    "benchmarks": "engine data geometry models plugins export",
+    "diagnostics": "benchmarks engine data geometry plugins",
+    "benchmarks": "calibration engine data geometry models plugins export",
     "calibration": "engine data geometry",
     "export": "models engine geometry",
     "training": "benchmarks engine models data geometry",
@@ -39,7 +40,7 @@ def test_import_directions(folder):
     for path in paths:
         tree, depth = ast.parse((ROOT / path).read_text()), len(path.parts) - 1
         everywhere = set(imported(ast.walk(tree), depth))
-        assert {name for name, ours in everywhere if ours} <= {*ALLOWED[folder].split(), "errors"}, path
+        assert {name for name, ours in everywhere if ours} <= {*ALLOWED[folder].split(), "errors", "__version__"}, path
         assert ("diffdet", False) not in everywhere, path
         if folder not in ("models", "training", "export") and path.as_posix() not in WITH_TORCH:
             assert not {"torch", "models"} & {name for name, _ in imported(tree.body, depth)}, path

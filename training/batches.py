@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, get_worker_info
 from ..data.images import open_image, read_image
 from ..data.labels import Sample
 from ..errors import DiffdetError
-from ..geometry.boxes import from_hulls, hulls, transform
+from ..geometry.boxes import from_xyxy, to_xyxy, transform
 from ..geometry.overlap import visible_share
 from ..geometry.resize import padded
 from ..models.spec import ModelSpec
@@ -183,7 +183,7 @@ class Batches(Dataset[Batch | DiffdetError]):
 
         boxes = transform(boxes, matrix)
         if spec.upright:
-            boxes = from_hulls(hulls(boxes).clip(0, np.tile(size, 2)))
+            boxes = from_xyxy(to_xyxy(boxes).clip(0, np.tile(size, 2)))
             seen = (boxes[:, 2:4] >= 1).all(1)
         else:
             visible = visible_share(boxes, size)

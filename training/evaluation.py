@@ -35,7 +35,7 @@ class Evaluation:
     def _match(self, model: Model, samples: Sequence[Sample]) -> accuracy.Scorer:
         with Detector(model, "torch", "fp32") as detector:
             results = list(accuracy.detect_all(detector, [sample.image for sample in samples], **self.options))
-        return accuracy.judge_all(samples, results)
+        return accuracy.match_all(samples, results)
 
     def validate(self, model: Model) -> accuracy.ClassAccuracy:
         """The mean over the classes on `val`, at the model's default steps and boxes."""

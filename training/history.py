@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 from ..benchmarks.report import figures
-from ..data.ownership import Owner
+from ..data.ownership import OwnedFiles
 from ..errors import DiffdetError
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class History:
     """The rows are stored in the checkpoint, so a resumed run's files go on from the iteration that it resumes."""
 
     def __init__(self, folder: Path, rows: list[Row]) -> None:
-        self.rows, self._folder, self._owner = rows, folder, Owner("train")
+        self.rows, self._folder, self._owner = rows, folder, OwnedFiles("train")
 
     @property
     def best(self) -> Row | None:

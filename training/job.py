@@ -11,7 +11,7 @@ import torch
 from ..benchmarks import accuracy
 from ..data.files import scratch_near
 from ..data.labels import Sample, choose_classes
-from ..data.levels import Reading
+from ..data.levels import ReadOptions
 from ..engine.bundle import BUILTIN
 from ..engine.settings import Options
 from ..errors import DiffdetError
@@ -103,7 +103,7 @@ class TrainingJob:
         tile, overlap = self.scenes.get("tile"), self.scenes.get("overlap")
         check_tiles(tile, overlap, spec.resize)
         bands, levels = self.scenes.get("bands"), self.scenes.get("levels")
-        reading = Reading(
+        read_options = ReadOptions(
             tuple(bands) if bands else None, tuple(levels) if levels else None, self.scenes.get("encoding")
         )
 
@@ -120,7 +120,7 @@ class TrainingJob:
                 samples, val = [sample.as_upright() for sample in samples], accuracy.upright(val)
             samples, kept_apart = holdout.split(samples, recipe.holdout)
             weights = train(
-                list(cut_scenes(samples, spec, scratch / "tiles", tile, overlap, reading)),
+                list(cut_scenes(samples, spec, scratch / "tiles", tile, overlap, read_options)),
                 spec,
                 recipe,
                 self.out,

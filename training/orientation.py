@@ -16,7 +16,7 @@ from ..data.images import read_image
 from ..data.labels import Sample
 from ..data.labels.sample import class_key
 from ..data.progress import progress
-from ..geometry.boxes import hulls, le90
+from ..geometry.boxes import le90, to_xyxy
 
 log = logging.getLogger(__name__)
 _ANGLES = np.radians(np.arange(-90, 90, 3.0))[:, None]  # the candidates
@@ -31,7 +31,7 @@ _AXIS_BONUS = 0.02  # where the image is undecided, the label stays as it is
 
 
 def _hull_sides(boxes: np.ndarray) -> np.ndarray:
-    edges = hulls(boxes)
+    edges = to_xyxy(boxes)
     return np.maximum(edges[:, 2:] - edges[:, :2], 1e-3)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..geometry.diffusion import TIMESTEPS
 from ..geometry.overlap import paired_iou
-from ..models.base import Refined
+from ..models.base import StageOutput
 from ..models.coders import from_cells, log_shape
 from ..models.rediffdet import ReDiffDet
 from .batches import PADDING, Batch
@@ -87,7 +87,7 @@ def noisy_boxes(model: ReDiffDet, features: dict[str, Tensor], batch: Batch, cou
     return model.to_boxes(model.rescaled(state, time), features), time
 
 
-def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: int) -> list[Refined]:
+def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: int) -> list[StageOutput]:
     """The stages of two or three steps. Each starts from the last one's result, as in sampling.
 
     Diffusing the objects hands the network the answer at small timesteps. It learns to trust late
@@ -102,7 +102,7 @@ def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: in
     if torch.rand(()) < _EXTRA_STEP:
         schedule.append(_RolloutStep(_LATER_STEPS[3][-1], trained=False))
     schedule.append(_RolloutStep(following=None))
-    refined: list[Refined] = []
+    refined: list[StageOutput] = []
     for following, trained in schedule:
         seen = model.rescaled(state.detach(), time)
         with torch.set_grad_enabled(trained):
@@ -117,7 +117,7 @@ def rollout(model: ReDiffDet, features: dict[str, Tensor], count: int, steps: in
 def objective(model: ReDiffDet, batch: Batch, recipe: Recipe, teacher: Teacher | None = None) -> Tensor:
     """The class, L1 and IoU losses (3,), summed over the encoder and every decoder stage, and then a teacher's."""
     with mixed_precision(batch.images.device):
-        features, dense = model.survey(batch.images, batch.sizes)
+        features, dense = model.encode_dense(batch.images, batch.sizes)
         features["size"] = batch.sizes
         if recipe.rollout:
             refined = rollout(model, features, recipe.boxes, recipe.rollout_steps)

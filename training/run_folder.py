@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..data.files import write_bytes
-from ..data.progress import aside
+from ..data.progress import progress_hidden
 from ..errors import DiffdetError
 from ..models.base import Model
 from ..models.checkpoint import CHECKPOINT_FILE, WEIGHTS_FILE, Checkpoint
@@ -73,7 +73,7 @@ class Recorder:
         self._history.rows.append({**row, "learning_rate": learning_rate, **dict(zip(LOSSES, losses, strict=False))})
         self._history.write_log()
         named = ", ".join(f"{name} {loss:.3f}" for name, loss in zip(LOSSES.values(), losses, strict=False))
-        with aside():
+        with progress_hidden():
             log.info("%d/%d: losses: %s; %s left", iteration, self._length, named, tqdm.format_interval(left))
 
     def validate(self, iteration: int) -> None:
@@ -83,7 +83,7 @@ class Recorder:
         result, row = self._evaluation.validate(self._model), self._history.rows[-1]
         row.update({f"val_{name}": value for name, value in asdict(result).items() if name != "objects"})
         is_best = self._history.best is row
-        with aside():
+        with progress_hidden():
             verdict = ", the best so far" if is_best else ""
             log.info("%d/%d: val AP50 %.1f, mAP %.1f%s", iteration, self._length, result.ap50, result.map, verdict)
             if is_best:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import DiffdetError
 from ..models.base import Features, Model
-from ..models.encoder import Dense
+from ..models.encoder import DensePredictions
 from ..models.rediffdet import ReDiffDet
 from ..models.spec import REDIFFDET, ModelSpec
 from .batches import Batch
@@ -39,13 +39,13 @@ class Teacher:
                 )
         self._model = model.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
-    def loss(self, features: Features, dense: Dense, batch: Batch) -> Tensor:
+    def loss(self, features: Features, dense: DensePredictions, batch: Batch) -> Tensor:
         """How far the student's `features` and `dense` guesses are from the teacher's, where the teacher applies."""
         shown = batch.taught.flatten(1).any(1).nonzero()[:, 0]
         if not len(shown):
             return dense.logits.new_zeros(())
         with torch.no_grad(), mixed_precision(batch.images.device):
-            wanted, wanted_dense = self._model.survey(batch.originals[shown], batch.sizes[shown])
+            wanted, wanted_dense = self._model.encode_dense(batch.originals[shown], batch.sizes[shown])
         taught = batch.taught[shown, None].float()
         scores = wanted_dense.logits.sigmoid()
 

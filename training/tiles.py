@@ -9,7 +9,7 @@ import numpy as np
 from ..data.drawing import write_picture
 from ..data.images import open_image
 from ..data.labels import Sample
-from ..data.levels import Reading
+from ..data.levels import ReadOptions
 from ..data.pictures import Picture
 from ..data.progress import progress
 from ..engine.tiling import cut
@@ -33,18 +33,23 @@ def _part(sample: Sample, image: Path, corner: tuple[int, int], size: np.ndarray
         difficult=(sample.difficult | (share < _WHOLE))[seen],
         upright=sample.upright[seen],
         areas=None,
-        hulls=None,
+        xyxy=None,
     )
 
 
 def cut_scenes(
-    samples: Sequence[Sample], spec: ModelSpec, folder: Path, tile: int | None, overlap: int | None, reading: Reading
+    samples: Sequence[Sample],
+    spec: ModelSpec,
+    folder: Path,
+    tile: int | None,
+    overlap: int | None,
+    read_options: ReadOptions,
 ) -> Iterator[Sample]:
     """The samples, with each scene replaced by tiles in `folder`, so that it is decoded and measured only once."""
     for number, sample in enumerate(progress(samples, "cutting scenes", len(samples))):
-        scene = open_image(sample.image, reading)
+        scene = open_image(sample.image, read_options)
         tiling = Tiling.for_model(scene.shape, spec.resize, spec.upright, tile, overlap)
-        if len(tiling) == 1 and isinstance(scene, Picture) and reading == Reading():
+        if len(tiling) == 1 and isinstance(scene, Picture) and read_options == ReadOptions():
             yield sample
             continue
         for _, (rows, cols), pixels in cut(scene, tiling):

@@ -67,11 +67,11 @@ def _check_combination(args: Namespace) -> None:
 
 def run(args: Namespace) -> None:
     from ..benchmarks import bench
-    from ..data.ownership import Owner
+    from ..data.ownership import OwnedFiles
     from ..engine.settings import Options
 
     _check_combination(args)
-    owner = Owner("bench")
+    owner = OwnedFiles("bench")
     if args.json:
         owner.check(args.json)
     request = bench.Request(

@@ -27,12 +27,12 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from ..benchmarks.provenance import Provenance
     from ..calibration.procedure import calibrate
-    from ..data.ownership import Owner
+    from ..data.ownership import OwnedFiles
     from ..data.sources import expand
     from ..engine.bundle import Bundle
 
     bundle, paths = Bundle.open(args.bundle), expand(args.images)
-    owner = Owner("calibrate")
+    owner = OwnedFiles("calibrate")
     if args.json:
         owner.check(args.json)
     result = calibrate(bundle, paths, args.method, args.tolerance, options.given(args, *options.SCENES))  # type: ignore[arg-type]
@@ -40,12 +40,12 @@ def run(args: Namespace) -> None:
     print(f"INT8: {result.int8_share:.1%} of the multiply-accumulates")
     print(f"kept in floating point: {', '.join(['geometry, norms, attention and output layers', *result.kept])}")
     print(f"on {result.held_out} other images, {result.loss:.1f}% of the detections change beyond chance")
-    overflowing = [f"{len(names)} tensors of the {graph}" for graph, names in result.wide.items() if names]
+    overflowing = [f"{len(names)} tensors of the {graph}" for graph, names in result.fp32_tensors.items() if names]
     if overflowing:
         print(f"FP16: {' and '.join(overflowing)} could overflow, and stay in FP32")
     else:
         print("FP16: nothing comes near overflow")
-    print(f"wrote {result.place(bundle)}; next: {bundle.command('verify')} --images DIR")
+    print(f"wrote {result.folder_for(bundle)}; next: {bundle.command('verify')} --images DIR")
     if args.json:
         provenance = Provenance.record(args.command_line, bundle, "onnxruntime")
         owner.write_json(args.json, {**asdict(result), "provenance": provenance.to_json()})

@@ -20,12 +20,12 @@ def run(args: Namespace) -> None:
 
     from ..benchmarks.report import files, summary, sweep
     from ..data.drawing import annotate, contact_sheet, encode, write_picture
-    from ..data.labels.sample import Labelled, Sample
-    from ..data.ownership import Owner
+    from ..data.labels.sample import LabelledObject, Sample
+    from ..data.ownership import OwnedFiles
     from ..data.simulation import radar_scene
     from ..geometry.average_precision import HIT, match
 
-    owner = Owner("demo")
+    owner = OwnedFiles("demo")
     owner.check(*(args.out / name for name in ("scene.png", "steps.png", "detections.json", *files.NAMES)))
     image, ships = radar_scene()
     with options.open_detector(args) as detector:
@@ -46,7 +46,7 @@ def run(args: Namespace) -> None:
         for seed in range(1, 1 + _REPORTED):
             scene, ships = radar_scene(256, 256, seed)
             write_picture(path := Path(scratch, f"simulated-{seed}.png"), scene)
-            samples.append(Sample.of(path, [Labelled(box, "ship") for box in ships]))
+            samples.append(Sample.of(path, [LabelledObject(box, "ship") for box in ships]))
         if "ship" in detector.classes:
             request = sweep.Request(
                 models=[args.model],

@@ -77,10 +77,10 @@ class _Run:
         self.pictures = self.objects = self.failures = 0
 
     def _fail(self, error: DiffdetError) -> None:
-        from ..data.progress import aside
+        from ..data.progress import progress_hidden
 
-        with aside():
-            options.report(error)
+        with progress_hidden():
+            options.print_error(error)
         self.failures += 1
 
     def _count(self, found: "Detections") -> None:
@@ -112,11 +112,11 @@ class _Run:
         from ..data.video import Video
 
         args, failures = self._args, self.failures
-        reading = options.given(args, *options.READING, "stride", "reconnects")
+        read_options = options.given(args, *options.READING, "stride", "reconnects")
         chosen = {key: value for key, value in self._options.items() if key not in options.READING}
         tracker = Tracker() if args.track else None
         try:
-            with Video(name, **reading) as video, ExitStack() as stack:
+            with Video(name, **read_options) as video, ExitStack() as stack:
                 summary = _VideoSummary(video, args.deadline_ms, tracker)
                 stack.callback(summary.report)  # also after Ctrl-C
                 results = detector.watch(

@@ -9,14 +9,15 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ..benchmarks import diagnosis, machine
-    from ..data.ownership import Owner
+    from ..benchmarks import machine
+    from ..data.ownership import OwnedFiles
+    from ..diagnostics import doctor
 
-    owner = Owner("doctor")
+    owner = OwnedFiles("doctor")
     if args.json:
         owner.check(args.json)
     findings = []
-    for finding in diagnosis.examine():
+    for finding in doctor.examine():
         findings.append(finding._asdict())
         print(f"{'ok' if finding.works else '--'}  {finding.subject:<22}{finding.detail}", flush=True)
         if finding.command:

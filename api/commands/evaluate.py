@@ -81,13 +81,13 @@ def _predict(args: Namespace, samples: "list[Sample]") -> "tuple[Predictions, Pr
 
 def run(args: Namespace) -> None:
     from ..benchmarks.evaluation.summary import Evaluation
-    from ..data.levels import Reading
-    from ..data.ownership import Owner
+    from ..data.levels import ReadOptions
+    from ..data.ownership import OwnedFiles
     from ..engine.bundle import Bundle
 
     _check_options(args)
     samples = options.read_samples(args.dataset, args)
-    owner = Owner("eval")
+    owner = OwnedFiles("eval")
     if args.json:
         owner.check(args.json)
     if args.out:
@@ -103,8 +103,10 @@ def run(args: Namespace) -> None:
 
         mistakes = Mistakes(evaluation.samples, predictions.results, evaluation.shown_score)
         content["mistakes"] = mistakes.to_json()
-        reading = Reading(args.bands and tuple(args.bands), args.levels and tuple(args.levels), args.encoding)
-        owner.write_bytes(args.out / _PAGE, page.render(evaluation, mistakes, str(args.dataset), provenance, reading))
+        read_options = ReadOptions(args.bands and tuple(args.bands), args.levels and tuple(args.levels), args.encoding)
+        owner.write_bytes(
+            args.out / _PAGE, page.render(evaluation, mistakes, str(args.dataset), provenance, read_options)
+        )
         owner.write_json(args.out / _FIGURES, content)
         print(f"See {args.out / _PAGE}")
     if args.json:

@@ -28,7 +28,7 @@ def printable(text: object) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1].replace("udc", "x"), str(text))
 
 
-def report(error: object) -> None:
+def print_error(error: object) -> None:
     print("diffdet: " + printable(" ".join(str(error).splitlines())), file=sys.stderr)
 
 

@@ -69,7 +69,7 @@ def _libraries(with_plugin: bool) -> list[Path]:
 
 
 def run(args: Namespace) -> None:
-    from ..data.files import staged
+    from ..data.files import atomic_output
     from ..engine.bundle import Bundle, Variant
     from ..engine.graphs.plan import PLUGIN, STANDARD
     from ..engine.settings import Options, Settings
@@ -84,7 +84,7 @@ def run(args: Namespace) -> None:
     libraries = [] if args.cpu else _libraries(args.plugin)
     pooling = PLUGIN if args.plugin else CPU if args.cpu else STANDARD
     files = contents(Variant(bundle, args.precision), package, pooling, _test_image(args.image, width, height))
-    with staged(args.out) as draft:
+    with atomic_output(args.out) as draft:
         (draft / TRITON_VERSION).mkdir(parents=True)
         for name, content in files.items():
             (draft / name).write_bytes(content)

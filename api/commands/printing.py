@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..data import tables
-from ..data.progress import aside
+from ..data.progress import progress_hidden
 from ..data.results import Detections
 from .options import printable
 
@@ -43,7 +43,7 @@ class Printer:
 
     def _print(self, rows: Iterable[tables.Row]) -> None:
         text = tables.csv_lines(rows) if self._as_csv else "".join(map(self._line, rows))
-        with aside():
+        with progress_hidden():
             if text and not self._has_header:
                 # In a pipe, every line of the table is a detection.
                 print(*self._columns, sep="\t", file=sys.stdout if sys.stdout.isatty() else sys.stderr)

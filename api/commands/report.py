@@ -79,7 +79,7 @@ def _latency(text: str) -> float:
 
 def run(args: Namespace) -> int:
     from ..benchmarks.report import files, summary, sweep
-    from ..data.ownership import Owner
+    from ..data.ownership import OwnedFiles
     from ..data.result_files import parse_class_map
     from ..engine.settings import Options
 
@@ -99,7 +99,7 @@ def run(args: Namespace) -> int:
     if args.save_default:
         sweep.check_can_save(request.models)
     samples = options.read_samples(args.dataset, args)
-    owner = Owner("report")
+    owner = OwnedFiles("report")
     owner.check(*(args.out / name for name in files.NAMES), *filter(None, [args.json]))
 
     result = sweep.run(samples, f"{args.dataset} ({args.split})" if args.split else str(args.dataset), request)

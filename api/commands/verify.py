@@ -10,7 +10,7 @@ from . import options
 from .options import one_of, several
 
 if TYPE_CHECKING:
-    from ..benchmarks.verification import Outcome
+    from ..diagnostics.verify import Outcome
     from ..engine.sources import Source
 
 _SIMULATED_SCENES = 6
@@ -46,18 +46,18 @@ def _row(outcome: "Outcome", remark: str) -> str:
 
 def run(args: Namespace) -> int:
     from ..benchmarks import accuracy
-    from ..benchmarks.noninferiority import UNDECIDED
     from ..benchmarks.provenance import Provenance
-    from ..benchmarks.verification import SEEDS, Reference, candidates
-    from ..data.ownership import Owner
+    from ..data.ownership import OwnedFiles
     from ..data.simulation import radar_scene
     from ..data.sources import expand
+    from ..diagnostics.noninferiority import UNDECIDED
+    from ..diagnostics.verify import SEEDS, Reference, candidates
     from ..engine.bundle import Bundle
 
     if args.strict and not args.dataset:
         raise DiffdetError("--strict asks for a verdict on AP, which needs labels; add --dataset")
     bundle = Bundle.open(args.bundle)
-    owner = Owner("verify")
+    owner = OwnedFiles("verify")
     if args.json:
         owner.check(args.json)
     samples = []
@@ -91,10 +91,10 @@ def run(args: Namespace) -> int:
 
     failed = [outcome for outcome in outcomes if outcome.failure]
     for outcome in failed:
-        options.report(f"{outcome.backend} {outcome.precision}: {outcome.failure}")
+        options.print_error(f"{outcome.backend} {outcome.precision}: {outcome.failure}")
     if failed:
         return _FAILED
     if args.strict and any(outcome.ap_test and outcome.ap_test.verdict == UNDECIDED for outcome in outcomes):
-        options.report("there are too few labelled objects to tell whether AP50 stays within its limit")
+        options.print_error("there are too few labelled objects to tell whether AP50 stays within its limit")
         return _UNDECIDED
     return 0

@@ -11,7 +11,7 @@ import numpy as np
 from ...data.labels import Sample
 from ...data.results import Detections
 from ...geometry.average_precision import FALSE_ALARM, HIT, assign, nearest
-from ..accuracy import THRESHOLDS, ClassAccuracy, comparable_boxes, judge_all, match_image
+from ..accuracy import THRESHOLDS, ClassAccuracy, comparable_boxes, match_all, match_image
 
 WORST_IMAGES = 12
 _SIDES = (0, 16, 32, 96, np.inf)  # the roots of the areas between size classes: COCO's, and 16 for tiny objects
@@ -80,7 +80,7 @@ class Mistakes:
         self.worst = sorted((image for image in images if image.count), key=lambda image: -image.count)[:WORST_IMAGES]
         self.by_size: dict[str, ClassAccuracy] = {}
         for low, high in itertools.pairwise(_SIDES):
-            result = judge_all(samples, results, (low**2, high**2)).result()
+            result = match_all(samples, results, (low**2, high**2)).result()
             if result.classes:
                 self.by_size[_size_title(low, high)] = result.mean
 

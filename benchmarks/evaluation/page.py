@@ -1,6 +1,6 @@
 """The page of `diffdet eval --out`."""
 
-from ...data.levels import Reading
+from ...data.levels import ReadOptions
 from ..accuracy import METRICS
 from ..provenance import Provenance
 from ..report import html
@@ -60,17 +60,19 @@ def _plots(evaluation: Evaluation, mistakes: Mistakes) -> Html:
     return tag("div", *(html.figure(png, "png", caption) for png, caption in figures), css="grid")
 
 
-def _worst_images(mistakes: Mistakes, reading: Reading) -> list[Html]:
+def _worst_images(mistakes: Mistakes, read_options: ReadOptions) -> list[Html]:
     if not mistakes.worst:
         return [tag("p", f"No image has a missed object or a false alarm at the score {mistakes.score:g}.")]
-    drawn = (pictures.draw(image, reading) for image in mistakes.worst)
+    drawn = (pictures.draw(image, read_options) for image in mistakes.worst)
     return [
         tag("p", f"The images with the most mistakes at the score {mistakes.score:g}. {pictures.KEY}"),
         *(html.details(caption, html.image(jpeg, "jpeg", caption), is_open=True) for jpeg, caption in drawn),
     ]
 
 
-def render(evaluation: Evaluation, mistakes: Mistakes, dataset: str, provenance: Provenance, reading: Reading) -> bytes:
+def render(
+    evaluation: Evaluation, mistakes: Mistakes, dataset: str, provenance: Provenance, read_options: ReadOptions
+) -> bytes:
     """Return the page. `reading` says how deep images become 8-bit pictures."""
     method = "AP is the area under the precision envelope, and mAP its mean over IoU 0.5 to 0.95."
     if evaluation.resampled:
@@ -91,7 +93,7 @@ def render(evaluation: Evaluation, mistakes: Mistakes, dataset: str, provenance:
             tag("h2", "Scores, classes and sizes"),
             _plots(evaluation, mistakes),
             tag("h2", "The worst images"),
-            *_worst_images(mistakes, reading),
+            *_worst_images(mistakes, read_options),
             tag("h2", "How it was measured"),
             html.facts([*about, *provenance.rows()]),
         ],

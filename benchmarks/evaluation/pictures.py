@@ -5,7 +5,7 @@ import numpy as np
 
 from ...data.drawing import encode
 from ...data.images import open_image
-from ...data.levels import Reading
+from ...data.levels import ReadOptions
 from ...geometry.boxes import corners
 from .mistakes import ImageMistakes
 
@@ -43,10 +43,10 @@ def _write(canvas: np.ndarray, captioned: np.ndarray, text: str, corner: np.ndar
     cv2.putText(canvas, text, (left, top + _LINE - 4), _FONT, _FONT_SCALE, colour, 1, cv2.LINE_AA)
 
 
-def draw(image: ImageMistakes, reading: Reading) -> tuple[bytes, str]:
+def draw(image: ImageMistakes, read_options: ReadOptions) -> tuple[bytes, str]:
     """Return a JPEG picture of an image that has mistakes, and its caption."""
     sample, found = image.sample, image.found
-    scene = open_image(sample.image, reading)
+    scene = open_image(sample.image, read_options)
     origin, size = _window(image, scene.shape)
     (left, top), (right, bottom) = origin.tolist(), (origin + size).tolist()
     zoom = _SIDE / size.max()

@@ -55,7 +55,7 @@ class Evaluation:
         self.predictions = predictions
         self.samples = accuracy.upright(samples) if predictions.upright else samples
         self.unknown = accuracy.unknown_classes(samples, predictions.results[0].classes)
-        self.scorer = accuracy.judge_all(self.samples, predictions.results)
+        self.scorer = accuracy.match_all(self.samples, predictions.results)
         self.accuracy = {rule: self.scorer.result(rule) for rule in RULES}
         self.resampled = {rule: resample([self.scorer], rule) for rule in RULES if len(samples) >= MIN_IMAGES}
         counted_at = predictions.score if score is None else score

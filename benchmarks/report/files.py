@@ -5,7 +5,7 @@ import io
 from dataclasses import asdict
 from pathlib import Path
 
-from ...data.ownership import Owner
+from ...data.ownership import OwnedFiles
 from ..accuracy import METRICS
 from . import figures, latex, page, plots, summary
 from .results import Method, Point, Setting, Sweep
@@ -118,7 +118,7 @@ def _json(sweep: Sweep) -> dict[str, object]:
     }
 
 
-def write(sweep: Sweep, owner: Owner, folder: Path) -> None:
+def write(sweep: Sweep, owner: OwnedFiles, folder: Path) -> None:
     """Write the files in `NAMES`, which the caller has checked with `owner`."""
     owner.write_json(folder / RESULTS, _json(sweep))
     owner.write_bytes(folder / TABLE, _csv(sweep))

@@ -24,7 +24,7 @@ from ...engine.settings import Options, Settings
 from ...engine.tiling import representative_tile
 from ...errors import DiffdetError
 from .. import machine
-from ..accuracy import Accuracy, Scorer, judge_all, unknown_classes, upright
+from ..accuracy import Accuracy, Scorer, match_all, unknown_classes, upright
 from ..bootstrap import Resampled, resample
 from ..provenance import Provenance
 from ..sweeping import sweep as sweep_image
@@ -121,10 +121,10 @@ def _scored_classes(samples: Sequence[Sample], classes: tuple[str, ...]) -> froz
 
 def _typical_frame(samples: Sequence[Sample], settings: Settings) -> tuple[np.ndarray, str]:
     """The pixels to time, and their description: the fullest image of the median size, or one tile of it."""
-    areas = [np.prod(open_image(sample.image, settings.reading).shape) for sample in samples]
+    areas = [np.prod(open_image(sample.image, settings.read_options).shape) for sample in samples]
     median = sorted(areas)[len(areas) // 2]
     sample = max((s for s, area in zip(samples, areas, strict=True) if area == median), key=lambda s: len(s.boxes))
-    tile = representative_tile(open_image(sample.image, settings.reading), settings)
+    tile = representative_tile(open_image(sample.image, settings.read_options), settings)
     pixels, tiles = np.asarray(tile.pixels), len(tile.place.tiling)
     part = f"a tile, one of {tiles}, of " if tiles > 1 else ""
     return pixels, f"{part}{sample.image.name}, {pixels.shape[1]} x {pixels.shape[0]}"
@@ -215,7 +215,7 @@ def _score_files(files: ResultFiles, samples: Sequence[Sample], classes: tuple[s
         files.path, samples, request.class_map, [name for name in classes if class_key(name) in scored]
     )
     labelled, is_upright = _labels_for(samples, are_upright(results), request)
-    scorer = judge_all(labelled, results)
+    scorer = match_all(labelled, results)
     method = Method(files.name, str(files.path), scored, is_upright, unknown)
     given = Timing(files.latency_ms, files.latency_ms, files.latency_ms, runs=0)
     return Point(method, None, [scorer.result(request.rule)], resample([scorer], request.rule), given)

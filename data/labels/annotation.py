@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from ...errors import DiffdetError
-from ...geometry.boxes import from_corners, from_hulls, hulls, le90
+from ...geometry.boxes import from_corners, from_xyxy, le90, to_xyxy
 from ...geometry.overlap import paired_iou
 from .fields import naming, numbers
 from .sample import Sample, class_key
@@ -100,7 +100,7 @@ def make_sample(image: Path, shape: Sequence[int], annotations: Sequence[Annotat
     has_hull = np.array([own.hull is not None for own in annotations])
     stated_boxes = np.array([(0,) * 5 if own.box is None else own.box for own in annotations], np.float64)
     stated_hulls = np.array([(0,) * 4 if own.hull is None else own.hull for own in annotations], np.float64)
-    boxes, edges = from_hulls(stated_hulls), stated_hulls.copy()
+    boxes, edges = from_xyxy(stated_hulls), stated_hulls.copy()
     _refuse(annotations, np.minimum(boxes, stated_boxes)[:, 2:4].min(1) < 0, "its size is negative")
 
     if has_outline.any():
@@ -110,7 +110,7 @@ def make_sample(image: Path, shape: Sequence[int], annotations: Sequence[Annotat
         _refuse(annotations, differ, "its rotated box contradicts its outline")
     if has_box.any():
         boxes[has_box] = stated_boxes[has_box]
-        edges[has_box & ~has_outline] = hulls(boxes[has_box & ~has_outline])
+        edges[has_box & ~has_outline] = to_xyxy(boxes[has_box & ~has_outline])
     differ = has_hull & edges_differ(edges, stated_hulls, shape)
     _refuse(annotations, differ, "its upright box contradicts its outline or its rotated box")
     edges[has_hull] = stated_hulls[has_hull]
@@ -128,5 +128,5 @@ def make_sample(image: Path, shape: Sequence[int], annotations: Sequence[Annotat
         np.array([own.difficult for own in annotations]),
         areas=None if None in areas else np.array(areas),
         upright=~(has_box | has_outline),
-        hulls=edges,
+        xyxy=edges,
     )

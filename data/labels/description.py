@@ -6,7 +6,7 @@ from pathlib import Path
 from ...errors import DiffdetError
 from ..files import read_text
 from ..sources import IMAGES, absolute, listing
-from .layout import Request, label_twin, tree
+from .layout import Request, label_folder_of, tree
 from .pairing import ImageIndex, is_companion, label_files, read_pairs, refuse_orphans
 from .sample import Sample
 from .yolo import YAML, Yolo, read_legend, read_settings
@@ -42,13 +42,13 @@ def _pair(images: Sequence[Path], places: Sequence[Path]) -> dict[Path, list[Pat
     searched, entries = set(), set(places)
     for folder in dict.fromkeys(image.parent for image in images):
         index = ImageIndex({image: Path(image.name) for image in listing(folder)})
-        for labels in filter(None, (folder, label_twin(folder))):
+        for labels in filter(None, (folder, label_folder_of(folder))):
             paired, orphans = index.pair([path for path in label_files(labels) if path not in entries], labels)
             refuse_orphans(orphans)
             searched.add(labels)
             for image, paths in paired.items():
                 found.setdefault(image, []).extend(paths)
-    for twin in filter(None, (label_twin(place) for place in places if place.is_dir())):
+    for twin in filter(None, (label_folder_of(place) for place in places if place.is_dir())):
         left_out = [path for folder in tree(twin) if folder not in searched for path in label_files(folder)]
         refuse_orphans([path for path in left_out if not is_companion(path)])
 

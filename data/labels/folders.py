@@ -9,7 +9,7 @@ from ...errors import DiffdetError
 from ..files import read_text
 from ..sources import IMAGES, listing
 from . import coco, cvat, description, dota
-from .layout import IMAGE_FOLDERS, LABEL_FOLDERS, SPLIT_NAMES, Request, label_twin, subfolder, subfolders, tree
+from .layout import IMAGE_FOLDERS, LABEL_FOLDERS, SPLIT_NAMES, Request, label_folder_of, subfolder, subfolders, tree
 from .pairing import ImageIndex, fold, is_companion, label_files, read_pairs, refuse_orphans
 from .sample import Sample
 from .yolo import Yolo, descriptions, read_settings
@@ -83,7 +83,7 @@ def _read_label_files(
 ) -> list[Sample]:
     def with_subfolders(own: Path) -> list[Path]:
         """Below the dataset's own folder there may be anything, such as results."""
-        return [own] if own == folder and not label_twin(folder) else tree(own)
+        return [own] if own == folder and not label_folder_of(folder) else tree(own)
 
     if label_folder != folder:
         divided = _in_split(label_folder, request)
@@ -98,7 +98,7 @@ def _read_label_files(
     labels = [path for sub in with_subfolders(label_folder) for path in label_files(sub)]
     paired, orphans = index.pair(labels, label_folder)
     for own in image_folders:
-        if own != folder or label_twin(folder):
+        if own != folder or label_folder_of(folder):
             # In YOLO, a label file that was left beside its image would turn that image into background.
             left = [path for sub in with_subfolders(own) for path in listing(sub, [".txt"])]
             beside, lost = index.pair(set(left) - set(labels), own)
@@ -127,7 +127,7 @@ def _label_folders(folder: Path, image_folders: Sequence[Path]) -> list[Path]:
     if len(versions) > 1 and not subfolder(folder, "labeltxt"):
         raise DiffdetError(f"{folder} has {versions[0].name} and {versions[1].name}; give one of them, with --images")
     named = [subfolder(own, "oriented bounding boxes") or own for own in _named(folder, LABEL_FOLDERS)]
-    twin = label_twin(folder)
+    twin = label_folder_of(folder)
     return [*named, *([twin] if twin else []), folder, *image_folders]
 
 
@@ -144,7 +144,7 @@ def _inner_dataset(folder: Path, request: Request) -> tuple[Path, Request] | Non
     if own:
         return own, replace(request, strict=False)
     children = subfolders(folder)
-    if listing(folder) or _annotation_files(folder) or _has_label_files(folder, deep=False) or label_twin(folder):
+    if listing(folder) or _annotation_files(folder) or _has_label_files(folder, deep=False) or label_folder_of(folder):
         return None
     if any(child.name.lower() in SPLIT_NAMES for child in children):
         raise request.no_split(folder)

@@ -73,7 +73,7 @@ def subfolder(folder: Path, *names: str) -> Path | None:
     return next((children[name.lower()] for name in names if name.lower() in children), None)
 
 
-def label_twin(images: Path) -> Path | None:
+def label_folder_of(images: Path) -> Path | None:
     """YOLO's rule: the last `images` in the path becomes `labels`. Roboflow's DOTA export has `labelTxt` there."""
     images = absolute(images)
     for part in (images, *images.parents):

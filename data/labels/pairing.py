@@ -92,10 +92,10 @@ def refuse_orphans(orphans: Sequence[Path]) -> None:
 def _agree(first: Sample, second: Sample, shape: Sequence[int]) -> bool:
     if list(map(class_key, first.names)) != list(map(class_key, second.names)):
         return False
-    if first.hulls is None or second.hulls is None:  # there are no objects
+    if first.xyxy is None or second.xyxy is None:  # there are no objects
         return True
     oriented = ~(first.upright | second.upright)
-    differ = np.where(oriented, boxes_differ(first.boxes, second.boxes), edges_differ(first.hulls, second.hulls, shape))
+    differ = np.where(oriented, boxes_differ(first.boxes, second.boxes), edges_differ(first.xyxy, second.xyxy, shape))
     return not differ.any()
 
 

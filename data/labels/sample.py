@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import DiffdetError
-from ...geometry.boxes import from_hulls, hulls, le90
+from ...geometry.boxes import from_xyxy, le90, to_xyxy
 
 
 @lru_cache(maxsize=1 << 16)
@@ -20,7 +20,7 @@ def class_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "-", unicodedata.normalize("NFKC", name).strip().lower())
 
 
-class Labelled(NamedTuple):
+class LabelledObject(NamedTuple):
     box: Sequence[float]  # cx, cy, w, h, angle
     name: str
     difficult: bool = False
@@ -42,7 +42,7 @@ class Sample:
     """
     exhaustive_classes: frozenset[str] | None = None
     """In LVIS, the `class_key` of each class that has no unlabelled object here. None stands for all classes."""
-    hulls: np.ndarray | None = None
+    xyxy: np.ndarray | None = None
     """(n, 4): each object's left, top, right and bottom. A mask's are tighter than those of its oriented box."""
     image_id: int | str | None = None
     """In a COCO file, the id by which result files refer to this image."""
@@ -54,7 +54,7 @@ class Sample:
             object.__setattr__(self, "upright", np.zeros(len(self.boxes), bool))
 
     @classmethod
-    def of(cls, image: Path, objects: Sequence[Labelled]) -> "Sample":
+    def of(cls, image: Path, objects: Sequence[LabelledObject]) -> "Sample":
         boxes = le90(np.array([own.box for own in objects], np.float64).reshape(-1, 5))
         names, areas = tuple(own.name.strip().lower() for own in objects), [own.area for own in objects]
         difficult = np.array([own.difficult for own in objects], bool)
@@ -63,7 +63,7 @@ class Sample:
 
     def as_upright(self) -> "Sample":
         """The objects as an upright model should find them."""
-        return replace(self, boxes=from_hulls(hulls(self.boxes) if self.hulls is None else self.hulls))
+        return replace(self, boxes=from_xyxy(to_xyxy(self.boxes) if self.xyxy is None else self.xyxy))
 
     def exhaustive(self, classes: Sequence[str]) -> np.ndarray:
         """For each of `classes`, whether all its objects are labelled, so that any other detection is a false alarm."""

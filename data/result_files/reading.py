@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import DiffdetError
 from ...geometry.average_precision import nearest
-from ...geometry.boxes import from_corners, from_hulls, hulls
+from ...geometry.boxes import from_corners, from_xyxy, to_xyxy
 from ..images import open_image
 from ..labels.layout import tree
 from ..labels.sample import Sample
@@ -84,7 +84,7 @@ def _what_lies_where(samples: Sequence[Sample], results: Sequence[Detections]) -
     stride = -(-len(samples) // _CHECKED_IMAGES)
     for sample, found in zip(samples[::stride], results[::stride], strict=True):
         best = found[: len(sample.boxes)]
-        index, overlap = nearest(from_hulls(hulls(best.boxes)), from_hulls(hulls(sample.boxes)))
+        index, overlap = nearest(from_xyxy(to_xyxy(best.boxes)), from_xyxy(to_xyxy(sample.boxes)))
         labels = sample.labels(classes)[index]
         np.add.at(lies_on, (best.labels, np.where(overlap < 0.5, -1, np.where(labels < 0, -2, labels))), 1)
     return lies_on

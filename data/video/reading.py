@@ -11,7 +11,7 @@ import numpy as np
 
 from ...errors import DiffdetError, check_whole
 from ..addresses import is_address
-from ..levels import Reading, SteadyLevels, chosen_bands, to_rgb
+from ..levels import ReadOptions, SteadyLevels, chosen_bands, to_rgb
 from ..measuring import Levels
 from ..sources import CAMERA, camera_name, is_camera
 from .camera import CameraFeed
@@ -63,7 +63,7 @@ class Video:
     ) -> None:
         check_whole("stride", stride, 1, _MAX_COUNT)
         check_whole("reconnects", reconnects, 0, _MAX_COUNT)
-        self._reading = Reading(
+        self._reading = ReadOptions(
             None if bands is None else tuple(bands), None if levels is None else tuple(levels), encoding
         )
         source = f"{CAMERA}{source}" if isinstance(source, int) else os.fspath(source)

@@ -75,10 +75,10 @@ def _open_torch(bundle: Bundle, precision: str | None) -> Backend:
     if not gpu or not _torch_has_gpu():
         return TorchBackend(prepare(model, "cpu", "fp32"))
     precision = precision or "fp16"
-    if any(Variant(bundle, precision).wide.values()):
+    if any(Variant(bundle, precision).fp32_tensors.values()):
         raise DiffdetError("parts of this model overflow FP16, and torch cannot spare them; use tensorrt, or fp32")
     backend = TorchBackend(prepare(model, "cuda", precision))
-    if obstacle := driver.kernel_obstacle(gpu):
+    if obstacle := driver.why_no_kernels(gpu):
         log.warning("running PyTorch's own operators, which is slower, since %s", obstacle)
     else:
         backend.use_kernels()
@@ -112,7 +112,7 @@ def open_backend(bundle: Bundle, name: str, precision: str | None) -> Backend:
         from .simulator import simulate
 
         variant = Variant(bundle, precision or "fp16")
-        return simulate(variant.graphs(), variant.precision, variant.wide)
+        return simulate(variant.graphs(), variant.precision, variant.fp32_tensors)
     if precision == "fp16":
         raise DiffdetError(f"{name} runs on the CPU, which has no fp16; use fp32, a GPU, or the back end simulator")
     if name == "openvino":

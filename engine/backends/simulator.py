@@ -13,9 +13,11 @@ from ..graphs.pooling import use_cpu_form
 from .onnxruntime import OnnxRuntimeBackend
 
 
-def simulate(graphs: Mapping[str, bytes], precision: str, wide: Mapping[str, Collection[str]]) -> OnnxRuntimeBackend:
+def simulate(
+    graphs: Mapping[str, bytes], precision: str, fp32_tensors: Mapping[str, Collection[str]]
+) -> OnnxRuntimeBackend:
     """From the stored backbone and head, and the tensors in each that stay in FP32."""
-    models = at_precision(graphs, precision, wide)
+    models = at_precision(graphs, precision, fp32_tensors)
     for model in models.values():
         round_each_node(model)
         use_cpu_form(model)

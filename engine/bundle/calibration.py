@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from ...data.files import check_writable, staged, write_json
+from ...data.files import atomic_output, check_writable, write_json
 from ...errors import DiffdetError, first_line
 from .folder import Bundle, read_checked
 from .manifest import GRAPHS, digest
 
 FORMAT = 1
 FOLDER, RECORD = "calibrated", "calibration.json"
+_FP32_KEY = "wide"  # the record's name for `fp32_tensors`
 
 
 def int8_file(graph: str, cpu: bool) -> str:
@@ -28,12 +29,12 @@ class Calibration:
     loss: float  # in percent; see `checks.detections`
     kept: list[str]  # blocks in floating point
     int8_share: float  # of the multiply-accumulates
-    wide: dict[str, list[str]]  # by graph, the tensors that need FP32
+    fp32_tensors: dict[str, list[str]]  # by graph, the tensors that need FP32
     probe_errors: dict[str, float]  # of the simulated INT8 engines
     files: dict[str, str] = field(default_factory=dict)  # name to SHA-256
 
     @staticmethod
-    def place(bundle: Bundle) -> Path:
+    def folder_for(bundle: Bundle) -> Path:
         """Where a new one goes. Ask before the work, as this refuses a place that would fail."""
         folder = bundle.derived(FOLDER)[0]
         if folder.exists() and not (folder / RECORD).is_file():
@@ -44,8 +45,10 @@ class Calibration:
     def write(self, bundle: Bundle, files: Mapping[str, bytes]) -> "Calibration":
         """Replace the bundle's calibration, wholly or not at all."""
         stored = replace(self, files={name: digest(content) for name, content in files.items()})
-        with staged(self.place(bundle), replace_folder=True) as draft:
-            write_json(draft / RECORD, {"format": FORMAT, **asdict(stored)})
+        with atomic_output(self.folder_for(bundle), replace_folder=True) as draft:
+            record = {"format": FORMAT, **asdict(stored)}
+            record[_FP32_KEY] = record.pop("fp32_tensors")
+            write_json(draft / RECORD, record)
             for name, content in files.items():
                 (draft / name).write_bytes(content)
         return stored
@@ -78,6 +81,7 @@ class Variant:
             fields = json.loads((folder / RECORD).read_bytes())
             if (version := fields.pop("format")) != FORMAT:
                 raise DiffdetError(f"{folder} has calibration format {version}; upgrade diffdet to read it")
+            fields["fp32_tensors"] = fields.pop(_FP32_KEY)
             found = Calibration(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DiffdetError(f"{folder / RECORD} is damaged ({first_line(error)}); {self._remedy}") from error
@@ -98,9 +102,9 @@ class Variant:
         return {name: self.graph(name, cpu) for name in GRAPHS}
 
     @property
-    def wide(self) -> dict[str, list[str]]:
+    def fp32_tensors(self) -> dict[str, list[str]]:
         """By graph, the tensors that would overflow FP16."""
-        stored = self.calibration.wide if self.calibration else {}
+        stored = self.calibration.fp32_tensors if self.calibration else {}
         return {name: stored.get(name, []) for name in GRAPHS}
 
     @property
@@ -111,4 +115,4 @@ class Variant:
     def key(self) -> str:
         """Changes whenever what is computed does."""
         files = self.calibration.files if self.precision == "int8" and self.calibration else {}
-        return digest(json.dumps([self.bundle.manifest.graphs, files, list(self.wide.values())]).encode())
+        return digest(json.dumps([self.bundle.manifest.graphs, files, list(self.fp32_tensors.values())]).encode())

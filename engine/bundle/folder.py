@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...data.files import check_writable, is_vacant, staged, user_cache
+from ...data.files import atomic_output, check_writable, is_empty_folder, user_cache
 from ...errors import DiffdetError
 from .manifest import MANIFEST, PROBE, WEIGHTS, Manifest, digest
 
@@ -74,7 +74,7 @@ class Bundle:
     @staticmethod
     def check_free(path: Path) -> None:
         """Refuse a place where `write` would fail, before the work of exporting."""
-        if not is_vacant(path):
+        if not is_empty_folder(path):
             raise DiffdetError(f"{path} already exists; remove it, or choose another --out")
         check_writable(path / MANIFEST)
 
@@ -82,7 +82,7 @@ class Bundle:
     def write(cls, path: Path, manifest: Manifest, files: dict[str, bytes]) -> "Bundle":
         """Create the folder, whole or not at all."""
         manifest = replace(manifest, files={name: digest(content) for name, content in files.items()})
-        with staged(path) as draft:
+        with atomic_output(path) as draft:
             manifest.write(draft)
             for name, content in files.items():
                 (draft / name).write_bytes(content)

@@ -65,7 +65,7 @@ def shares_memory() -> bool:
     return bool((found := first_gpu()) and found.shares_memory)
 
 
-def kernel_obstacle(gpu: Gpu) -> str | None:
+def why_no_kernels(gpu: Gpu) -> str | None:
     """Why our kernels cannot be compiled for this GPU, with the remedy; None if they can."""
     if gpu.cuda_version < (12, 0):
         return f"the driver serves only CUDA {gpu.cuda_version[0]}, and diffdet needs 12; update it to 525 or later"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from ...data.levels import Reading
+from ...data.levels import ReadOptions
 from ...errors import DiffdetError
 from ...geometry.tiles import Window
 
@@ -27,7 +27,7 @@ class GpuImage:
     stream: int  # on which its pixels may still be being written
 
     @classmethod
-    def of(cls, array: CudaArray, reading: Reading) -> "GpuImage":
+    def of(cls, array: CudaArray, read_options: ReadOptions) -> "GpuImage":
         interface = array.__cuda_array_interface__
         shape, kind = tuple(interface["shape"]), interface["typestr"]
         if kind[1:] != "u1" or shape[2:] not in ((3,), (4,)) or 0 in shape or interface.get("mask"):
@@ -35,12 +35,12 @@ class GpuImage:
         pitch, pixel_bytes, step = interface.get("strides") or (shape[1] * shape[2], shape[2], 1)
         if step != 1 or pixel_bytes not in (3, 4) or pitch < shape[1] * pixel_bytes:
             raise DiffdetError("a GPU image's pixels must lie side by side within each row; make it contiguous")
-        if reading not in (Reading(), Reading(bands=_RGB), Reading(bands=_BGR)):
+        if read_options not in (ReadOptions(), ReadOptions(bands=_RGB), ReadOptions(bands=_BGR)):
             raise DiffdetError(f"a GPU image takes no levels or encoding, and only the bands {_RGB} or {_BGR}")
         # PyTorch names no stream. Its default one is the legacy stream.
         stream = interface.get("stream") or _LEGACY_STREAM
         return cls(
-            array, interface["data"][0], (shape[0], shape[1], 3), pitch, pixel_bytes, reading.bands == _BGR, stream
+            array, interface["data"][0], (shape[0], shape[1], 3), pitch, pixel_bytes, read_options.bands == _BGR, stream
         )
 
     def __getitem__(self, window: Window) -> "GpuImage":

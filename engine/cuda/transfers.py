@@ -58,15 +58,15 @@ class Slot:
         return self._arrays[purpose][:size].view(dtype).reshape(shape)
 
     def upload(self, purpose: str, target: Tensor, values: np.ndarray) -> None:
-        staged = self.array(purpose, values.shape, values.dtype)
-        staged[...] = values
-        self._device.upload(target, staged)
+        atomic_output = self.array(purpose, values.shape, values.dtype)
+        atomic_output[...] = values
+        self._device.upload(target, atomic_output)
 
     def download(self, rows: Tensor, batch: int, candidates: int) -> None:
         """Begin to fetch the first of NMS's `rows` (n, 7). There is room for all, which later steps may need."""
-        staged = self.array("rows", tuple(rows.shape), np.float32)[: batch * candidates]
-        self._device.download(staged, rows[: batch * candidates])
-        self._rows = staged.reshape(batch, candidates, 7)
+        atomic_output = self.array("rows", tuple(rows.shape), np.float32)[: batch * candidates]
+        self._device.download(atomic_output, rows[: batch * candidates])
+        self._rows = atomic_output.reshape(batch, candidates, 7)
         self.mark()
 
     def mark(self) -> None:
@@ -105,16 +105,16 @@ class Transfers:
         return self._buffers[purpose][:size]
 
     def _upload(self, images: Sequence[np.ndarray], slot: Slot) -> list[GpuImage]:
-        staged = slot.array("pixels", (sum(image.nbytes for image in images),), np.uint8)
+        atomic_output = slot.array("pixels", (sum(image.nbytes for image in images),), np.uint8)
         # An integrated GPU reads the pinned memory where it is.
-        target = None if driver.shares_memory() else self._buffer("sources", len(staged))
-        address = staged.ctypes.data if target is None else self._device.address(target)
+        target = None if driver.shares_memory() else self._buffer("sources", len(atomic_output))
+        address = atomic_output.ctypes.data if target is None else self._device.address(target)
         uploaded, start = [], 0
         for image in images:
             end = start + image.nbytes
-            np.copyto(staged[start:end].reshape(image.shape), image)
+            np.copyto(atomic_output[start:end].reshape(image.shape), image)
             if target is not None:
-                self._device.upload(target[start:end], staged[start:end])
+                self._device.upload(target[start:end], atomic_output[start:end])
             height, width = image.shape[:2]
             uploaded.append(GpuImage(None, address + start, (height, width, 3), 3 * width, 3, bgr=False, stream=0))
             start = end

@@ -97,19 +97,21 @@ class _Conversions:
         return self._converted[value]
 
 
-def cast_to_half(model: ir.Model, maps: Collection[str], wide: Collection[str] = ()) -> None:
+def cast_to_half(model: ir.Model, maps: Collection[str], fp32_tensors: Collection[str] = ()) -> None:
     """Rewrite a model from `load` in place.
 
-    The feature `maps` cross between the graphs in FP16. The tensors named in `wide` stay in FP32.
+    The feature `maps` cross between the graphs in FP16. The tensors named in `fp32_tensors` stay in FP32.
     """
-    graph, wide = model.graph, set(wide)
+    graph, fp32_tensors = model.graph, set(fp32_tensors)
     if any(node.op_type in _QUANTISERS for node in graph):
         owners: list[ir.Model | ir.Function] = [model, *model.functions.values()]
         for owner in owners:
             owner.opset_imports[""] = _HALF_QUANTISERS_OPSET
-    half_maps = set(maps) - wide
+    half_maps = set(maps) - fp32_tensors
     half_nodes = {
-        node for node in network(graph, maps) if wide.isdisjoint(map(name_of, [*inputs_of(node), *node.outputs]))
+        node
+        for node in network(graph, maps)
+        if fp32_tensors.isdisjoint(map(name_of, [*inputs_of(node), *node.outputs]))
     }
     half_inputs = [value for value in graph.inputs if value.name in half_maps]
     for value in (*half_inputs, *(output for node in half_nodes for output in node.outputs)):

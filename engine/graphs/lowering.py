@@ -15,9 +15,9 @@ from .weighing import weigh_by_sums
 
 
 def at_precision(
-    graphs: Mapping[str, bytes], precision: str, wide: Mapping[str, Collection[str]]
+    graphs: Mapping[str, bytes], precision: str, fp32_tensors: Mapping[str, Collection[str]]
 ) -> dict[str, ir.Model]:
-    """The backbone and the head, typed as an engine computes them. In each, the `wide` tensors stay in FP32.
+    """The backbone and the head, typed as an engine computes them. In each, the `fp32_tensors` tensors stay in FP32.
 
     For INT8 the `graphs` have their Q/DQ nodes, and the rest of the network is in FP16.
     """
@@ -25,7 +25,7 @@ def at_precision(
     if precision != "fp32":
         maps = pooled_maps(models["head"])
         for name, model in models.items():
-            cast_to_half(model, maps, wide.get(name, ()))
+            cast_to_half(model, maps, fp32_tensors.get(name, ()))
     return models
 
 

@@ -174,7 +174,7 @@ def _lowered(variant: Variant, pooling: str) -> dict[str, ir.Model]:
         for part in parts.values():
             InlinePass()(part)
         return parts
-    parts = at_precision(variant.graphs(), variant.precision, variant.wide)
+    parts = at_precision(variant.graphs(), variant.precision, variant.fp32_tensors)
     lower_backbone(parts["backbone"])
     for part in parts.values():
         separate_biases(part)

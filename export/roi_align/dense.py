@@ -59,7 +59,7 @@ def adaptive_by_window(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, sp
     Below the top level a box covers at most side^2 cells, so with its margins it fits a window of
     fixed length, however thin it is. On the top level the window holds the whole map.
     """
-    first_row, height, width, cells = pooling.place(maps, boxes, images, spec)
+    first_row, height, width, cells = pooling.locate(maps, boxes, images, spec)
     side = round(2 * spec.finest / spec.strides[0])
     longest = torch.sym_max(maps[0].shape[1], maps[0].shape[2])
     window = torch.sym_max((side + 3) ** 2 + 3 * longest, maps[-1].shape[1] * maps[-1].shape[2])

@@ -69,7 +69,7 @@ def fixed(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec)
 
 def adaptive(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> Tensor:
     """Adaptive sampling of upright boxes is separable: two small products over each box's own window."""
-    first_row, height, width, cells = pooling.place(maps, boxes, images, spec)
+    first_row, height, width, cells = pooling.locate(maps, boxes, images, spec)
     extent = torch.cat([width, height], 1).float()
     low, high = window_bounds(cells, extent)
 

@@ -8,13 +8,13 @@ import cv2
 import numpy as np
 import pytest
 from diffdet import Detections, Detector
-from diffdet.benchmarks.accuracy import judge_all
+from diffdet.benchmarks.accuracy import match_all
 from diffdet.benchmarks.evaluation import pictures, plots
 from diffdet.benchmarks.evaluation.mistakes import ImageMistakes, Mistakes
 from diffdet.data.drawing import write_picture
 from diffdet.data.formats import dota_lines
-from diffdet.data.labels.sample import Labelled, Sample
-from diffdet.data.levels import Reading
+from diffdet.data.labels.sample import LabelledObject, Sample
+from diffdet.data.levels import ReadOptions
 from diffdet.engine.bundle import Bundle
 from diffdet.geometry import corners
 from shapely import Polygon
@@ -165,7 +165,12 @@ def test_the_page_keeps_names_as_text_and_overwrites_only_its_own(cli, tmp_path)
 def test_mistakes_on_a_case_worked_by_hand():
     tiny, medium, large = [20, 20, 10, 10, 0], [100, 100, 50, 40, 0], [400, 100, 200, 100, 0]
     hard, nothing = [700, 100, 50, 40, 0], [900, 100, 20, 20, 0]
-    objects = [Labelled(tiny, "a"), Labelled(medium, "a"), Labelled(large, "b"), Labelled(hard, "a", difficult=True)]
+    objects = [
+        LabelledObject(tiny, "a"),
+        LabelledObject(medium, "a"),
+        LabelledObject(large, "b"),
+        LabelledObject(hard, "a", difficult=True),
+    ]
     samples = [Sample.of(Path("empty.png"), []), Sample.of(Path("busy.png"), objects)]
     boxes, scores = (
         np.array([nothing, large, medium, large, hard, tiny], float),
@@ -188,7 +193,7 @@ def test_the_confusion_matrix_adds_up_to_the_counts():
     results = detect(rng, samples, jitter=5)
     for found in results:
         found.labels[rng.random(len(found)) < 0.3] = 0
-    confusion, counts = Mistakes(samples, results, 0.4).confusion, judge_all(samples, results).counts(0.4)
+    confusion, counts = Mistakes(samples, results, 0.4).confusion, match_all(samples, results).counts(0.4)
     assert confusion["b", "a"] > 0 and sum(confusion[name, name] for name in CLASSES) == counts.hits
     assert sum(n for (labelled, _), n in confusion.items() if labelled) == counts.objects
     assert sum(n for (_, detected), n in confusion.items() if detected) == counts.hits + counts.false_alarms
@@ -197,7 +202,7 @@ def test_the_confusion_matrix_adds_up_to_the_counts():
 
 def test_a_large_scene_is_shown_where_its_mistakes_are(tmp_path):
     write_picture(tmp_path / "scene.png", np.zeros((600, 4000, 3), np.uint8))
-    sample = Sample.of(tmp_path / "scene.png", [Labelled([x, 300, 40, 20, 0], "a") for x in (100, 3500, 3900)])
-    jpeg, caption = pictures.draw(ImageMistakes.of(sample, Detections.none(CLASSES)), Reading())
+    sample = Sample.of(tmp_path / "scene.png", [LabelledObject([x, 300, 40, 20, 0], "a") for x in (100, 3500, 3900)])
+    jpeg, caption = pictures.draw(ImageMistakes.of(sample, Detections.none(CLASSES)), ReadOptions())
     picture = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_GRAYSCALE)
     assert "from x 2976 to 4000" in caption and picture[290, 3500 - 2976] > 150

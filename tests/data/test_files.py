@@ -7,22 +7,22 @@ import sys
 
 import pytest
 from diffdet import DiffdetError
-from diffdet.data.files import is_vacant, remove_stale_drafts, scratch_near, staged
-from diffdet.data.ownership import Owner
+from diffdet.data.files import atomic_output, is_empty_folder, remove_stale_drafts, scratch_near
+from diffdet.data.ownership import OwnedFiles
 
 
 def test_a_command_replaces_its_own_file_even_in_a_copied_folder(tmp_path):
-    Owner("eval").write_json(tmp_path / "a" / "ap.json", 1)
+    OwnedFiles("eval").write_json(tmp_path / "a" / "ap.json", 1)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    Owner("eval").write_json(tmp_path / "b" / "ap.json", 2)
+    OwnedFiles("eval").write_json(tmp_path / "b" / "ap.json", 2)
     assert (tmp_path / "b" / "ap.json").read_text() == "2\n"
 
 
 @pytest.mark.parametrize("origin", ["user", "edited", "renamed", "linked", "another command", "empty labels"])
 def test_any_other_file_is_kept(tmp_path, origin):
-    path, owner = tmp_path / "a.txt", Owner("eval")
+    path, owner = tmp_path / "a.txt", OwnedFiles("eval")
     if origin == "another command":
-        Owner("detect").write_bytes(path, b"theirs")
+        OwnedFiles("detect").write_bytes(path, b"theirs")
     elif origin == "renamed":
         owner.write_bytes(tmp_path / "b.txt", b"ours")
         (tmp_path / "b.txt").rename(path)
@@ -42,7 +42,7 @@ def test_any_other_file_is_kept(tmp_path, origin):
 
 def test_the_empty_file_of_mktemp_is_filled(tmp_path):
     (tmp_path / "tmp.x1").touch()
-    Owner("eval").write_json(tmp_path / "tmp.x1", 1)
+    OwnedFiles("eval").write_json(tmp_path / "tmp.x1", 1)
     assert (tmp_path / "tmp.x1").read_text() == "1\n"
 
 
@@ -51,7 +51,7 @@ def test_drafts_of_a_killed_run_are_removed_and_those_in_use_are_not(tmp_path):
         "import os, pathlib, sys; from diffdet.data.files import staged\n"
         "with staged(pathlib.Path(sys.argv[1])) as draft: draft.write_text('half'); os.kill(os.getpid(), 9)"
     )
-    with staged(tmp_path / "busy") as draft:
+    with atomic_output(tmp_path / "busy") as draft:
         draft.write_text("whole")
         assert subprocess.run([sys.executable, "-c", code, tmp_path / "killed"]).returncode == -signal.SIGKILL
         assert len(list(tmp_path.iterdir())) == 2
@@ -63,10 +63,10 @@ def test_a_folder_that_exists_is_filled_in_place_as_a_mount_point_must_be(tmp_pa
     out = tmp_path / "volume"
     (out / "lost+found").mkdir(parents=True)
     inode = out.stat().st_ino
-    with scratch_near(out) as scratch, staged(out) as draft:
-        assert scratch.is_relative_to(out) and draft.is_relative_to(out) and is_vacant(out)
+    with scratch_near(out) as scratch, atomic_output(out) as draft:
+        assert scratch.is_relative_to(out) and draft.is_relative_to(out) and is_empty_folder(out)
         draft.mkdir()
         (draft / "a").write_text("a")
     assert out.stat().st_ino == inode and sorted(path.name for path in out.iterdir()) == ["a", "lost+found"]
-    with pytest.raises(DiffdetError, match="not empty"), staged(out) as draft:
+    with pytest.raises(DiffdetError, match="not empty"), atomic_output(out) as draft:
         draft.mkdir()

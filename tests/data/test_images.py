@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from diffdet import DiffdetError
 from diffdet.data import images
-from diffdet.data.files import staged
-from diffdet.data.levels import Reading
+from diffdet.data.files import atomic_output
+from diffdet.data.levels import ReadOptions
 from PIL import Image
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
@@ -48,9 +48,9 @@ def test_one_hot_pixel_and_missing_values_do_not_set_the_levels():
 
 def test_bands_and_levels_can_be_chosen():
     cube = np.arange(5, dtype=np.uint16) * np.full((2, 2, 1), 100, np.uint16)
-    assert images.as_rgb(cube, Reading((5, 2, 1), (0, 510)))[0, 0].tolist() == [200, 50, 0]
+    assert images.as_rgb(cube, ReadOptions((5, 2, 1), (0, 510)))[0, 0].tolist() == [200, 50, 0]
     with pytest.raises(DiffdetError, match="no band 6"):
-        images.as_rgb(cube, Reading((6,)))
+        images.as_rgb(cube, ReadOptions((6,)))
 
 
 def test_transparent_pixels_are_no_data(tmp_path):
@@ -80,7 +80,7 @@ def test_the_pixel_limit(tmp_path):
 
 
 def test_a_failed_write_leaves_nothing(tmp_path):
-    with pytest.raises(KeyboardInterrupt), staged(tmp_path / "new" / "file") as draft:
+    with pytest.raises(KeyboardInterrupt), atomic_output(tmp_path / "new" / "file") as draft:
         draft.write_text("half")
         raise KeyboardInterrupt
     assert not list(tmp_path.iterdir())

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from diffdet import Detector, DiffdetError
 from diffdet.data.images import as_rgb, read_image
-from diffdet.data.levels import Reading
+from diffdet.data.levels import ReadOptions
 from diffdet.data.simulation import radar_scene
 from diffdet.geometry import iou
 from hypothesis import given
@@ -90,15 +90,15 @@ def test_decibels_that_are_scaled_or_positive(tmp_path):
     with rasterio.open(write_geotiff(tmp_path / "a.tif", (100 * decibels[..., None]).astype(np.int16)), "r+") as file:
         file.scales = [0.01]
     assert_alike(read_image(tmp_path / "a.tif"), as_rgb(AMPLITUDE), 1)
-    assert_alike(as_rgb(decibels + 60, Reading(encoding="decibels")), as_rgb(AMPLITUDE), 1)
+    assert_alike(as_rgb(decibels + 60, ReadOptions(encoding="decibels")), as_rgb(AMPLITUDE), 1)
 
 
 def test_given_levels_are_linear_unless_an_encoding_is_given_too():
     samples = np.float32([[-20, -10, 0]])
-    assert as_rgb(samples, Reading(levels=(-20, 0)))[0, :, 0].tolist() == [0, 128, 255]
-    assert as_rgb(samples, Reading(levels=(-20, 0), encoding="decibels"))[0, :, 0].tolist() == [0, 61, 255]
+    assert as_rgb(samples, ReadOptions(levels=(-20, 0)))[0, :, 0].tolist() == [0, 128, 255]
+    assert as_rgb(samples, ReadOptions(levels=(-20, 0), encoding="decibels"))[0, :, 0].tolist() == [0, 61, 255]
     with pytest.raises(DiffdetError, match="encoding must be"):
-        Reading(encoding="log")
+        ReadOptions(encoding="log")
 
 
 @given(
@@ -109,8 +109,8 @@ def test_given_levels_are_linear_unless_an_encoding_is_given_too():
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_any_samples_get_levels_that_can_be_given_again(samples, encoding):
-    image = as_rgb(samples, Reading(encoding=encoding))
-    again = as_rgb(samples, Reading(levels=image.levels[:2], encoding=image.levels.encoding))
+    image = as_rgb(samples, ReadOptions(encoding=encoding))
+    again = as_rgb(samples, ReadOptions(levels=image.levels[:2], encoding=image.levels.encoding))
     np.testing.assert_array_equal(image, again)
 
 
@@ -118,7 +118,7 @@ def test_any_samples_get_levels_that_can_be_given_again(samples, encoding):
 @pytest.mark.parametrize("bands", [None, (1,), (3, 2, 1)])
 def test_channels_first_arrays_are_refused(shape, bands):
     with pytest.raises(DiffdetError, match="bands first"):
-        as_rgb(np.zeros(shape, np.uint8), Reading(bands))
+        as_rgb(np.zeros(shape, np.uint8), ReadOptions(bands))
 
 
 def test_stream_refuses_one_image_at_once_and_takes_a_stack():
@@ -130,7 +130,7 @@ def test_stream_refuses_one_image_at_once_and_takes_a_stack():
 
 
 def test_a_hyperspectral_cube_is_not_taken_for_one():
-    assert as_rgb(np.zeros((64, 64, 200), np.uint16), Reading((90, 50, 20))).shape == (64, 64, 3)
+    assert as_rgb(np.zeros((64, 64, 200), np.uint16), ReadOptions((90, 50, 20))).shape == (64, 64, 3)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import pytest
 from diffdet import Detector, DiffdetError, Video
 from diffdet.data.addresses import without_passwords
 from diffdet.data.drawing import encode
-from diffdet.data.levels import Reading
+from diffdet.data.levels import ReadOptions
 from diffdet.data.simulation import radar_scene
 from diffdet.data.video import network, video_writer
 from diffdet.engine.sources import load
@@ -226,7 +226,7 @@ def test_no_refusal_shows_a_password(cli, password):
             code, _, err = cli("detect", *arguments)
             assert code == 2 and "://" in err and SECRET not in err
         with pytest.raises(DiffdetError, match="Video") as error:
-            load("rtsp" + rest, Reading())
+            load("rtsp" + rest, ReadOptions())
     assert SECRET not in str(error.value)
     pipeline = without_passwords(f'camera:rtspsrc location=rtsp{rest} user-pw="{password}" ! appsink')
     assert SECRET not in pipeline and pipeline.endswith("! appsink")

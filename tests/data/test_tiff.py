@@ -7,7 +7,7 @@ import pytest
 from diffdet import Detections, DiffdetError
 from diffdet.data.formats import geojson
 from diffdet.data.images import open_image, read_image
-from diffdet.data.levels import Reading
+from diffdet.data.levels import ReadOptions
 from PIL import Image, ImageOps
 from support import write_geotiff
 
@@ -47,9 +47,9 @@ def tiff(request, tmp_path):
     return lambda samples, tags, **how: write_tiff(tmp_path / "a.tif", samples, {**tags, **request.param}, **how)
 
 
-def assert_shows(path, wanted, within=0, reading=None):
+def assert_shows(path, wanted, within=0, read_options=None):
     wanted = np.broadcast_to(wanted, (*wanted.shape[:2], 3))
-    np.testing.assert_allclose(read_image(path, reading or Reading()).astype(int), wanted, atol=within)
+    np.testing.assert_allclose(read_image(path, read_options or ReadOptions()).astype(int), wanted, atol=within)
 
 
 def deep(samples):
@@ -81,7 +81,7 @@ def test_inks(tiff):
     inks = np.dstack([255 - RGB, GREY[::-1] // 2])
     wanted = RGB * (1 - inks[..., 3:] / 255)
     assert_shows(tiff(inks, {PHOTOMETRIC: 5, ORIENTATION: 3}), wanted[::-1, ::-1], 1)
-    assert_shows(tiff(deep(inks), {PHOTOMETRIC: 5}), wanted, 1, Reading(levels=(0, 65535)))
+    assert_shows(tiff(deep(inks), {PHOTOMETRIC: 5}), wanted, 1, ReadOptions(levels=(0, 65535)))
 
 
 def test_luma_and_lab(tiff):
@@ -110,7 +110,7 @@ def test_alpha_in_any_band(tiff, depth, colours, extras):
 def test_premultiplied_alpha_and_alpha_that_is_asked_for_as_data(tiff):
     assert_shows(tiff(np.dstack([RGB // 2, GREY * 0 + 128]), {PHOTOMETRIC: 2, EXTRA: 1}), RGB, 3)
     stored = np.dstack([RGB, OPAQUE * np.uint8(99)])
-    assert_shows(tiff(stored, {PHOTOMETRIC: 2, EXTRA: 2}), stored[..., [3, 0, 1]], reading=Reading((4, 1, 2)))
+    assert_shows(tiff(stored, {PHOTOMETRIC: 2, EXTRA: 2}), stored[..., [3, 0, 1]], read_options=ReadOptions((4, 1, 2)))
 
 
 @pytest.mark.parametrize("depth", [np.asarray, deep], ids=["8", "16"])

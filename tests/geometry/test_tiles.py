@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from diffdet.data.labels import read_dataset
 from diffdet.geometry import corners, iou
-from diffdet.geometry.boxes import enclose
+from diffdet.geometry.boxes import min_area_box
 from diffdet.geometry.overlap import may_overlap, near_pairs
 from diffdet.geometry.resize import Resize
 from diffdet.geometry.tiles import Tiling, default_tile
@@ -22,7 +22,7 @@ def seen_and_merged(boxes, labels, tiling, threshold=0.3, seed=0):
         parts = shapely.intersection(outlines, shapely.box(cols.start, rows.start, cols.stop, rows.stop))
         for index in np.flatnonzero(shapely.area(parts) > 1):
             points = shapely.get_coordinates(parts[index]) - [cols.start, rows.start]
-            looks.append([*enclose(points[None], boxes[None, index, 4:].reshape(1, 1))[0], labels[index], tile])
+            looks.append([*min_area_box(points[None], boxes[None, index, 4:].reshape(1, 1))[0], labels[index], tile])
     looks = np.array(looks)
     scores = np.random.default_rng(seed).uniform(0.6, 1, len(looks))  # a piece may well outscore the whole
     return tiling.merge(looks[:, :5], scores, looks[:, 5], looks[:, 6].astype(int), threshold)[1]

@@ -87,7 +87,7 @@ def test_int8_and_every_other_precision_pass_verify_on_tensorrt(cli, calibrated_
 
 
 def test_torch_without_nvrtc(reference, monkeypatch):
-    monkeypatch.setattr(driver, "kernel_obstacle", lambda gpu: "NVRTC is hidden")
+    monkeypatch.setattr(driver, "why_no_kernels", lambda gpu: "NVRTC is hidden")
     assert_same(Detector(backend="torch", precision="fp32")(SCENES[0]), reference(SCENES[0]), overlap=0.98, score=0.01)
 
 

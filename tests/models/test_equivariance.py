@@ -10,7 +10,7 @@ from diffdet.geometry import paired_iou
 from diffdet.geometry.diffusion import ddim_coefficients
 from diffdet.models import kernels
 from diffdet.models.backbones.steerable import SteerableConv
-from diffdet.models.base import Refined
+from diffdet.models.base import StageOutput
 from diffdet.models.encoder import ConditionalEncoder, best_boxes
 from diffdet.models.pooling import roi_align
 from diffdet.models.spec import PoolSpec
@@ -39,7 +39,7 @@ def test_turning_the_noise_and_the_prediction_turns_a_ddim_step(seed, angle):
     state, noise = torch.tensor(rng.normal(0, 3, (2, 1, 20, 8, 2)))
 
     def step(conditions, predicted, state, noise):
-        MODEL.decode = lambda *_: [Refined(MODEL.stages[0], torch.zeros(1, 20, 32), predicted)]  # a test double
+        MODEL.decode = lambda *_: [StageOutput(MODEL.stages[0], torch.zeros(1, 20, 32), predicted)]  # a test double
         return MODEL.step({"conditions": conditions}, state, noise, torch.tensor(ddim_coefficients(4)[1]))[2]
 
     turned = step(

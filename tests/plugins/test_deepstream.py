@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from diffdet.geometry import iou
-from diffdet.geometry.boxes import hulls
+from diffdet.geometry.boxes import to_xyxy
 
 SOURCE = Path(__file__).parents[2]
 NAMED = os.pathsep.join(os.environ.get(name, "") for name in ("TENSORRT_ROOT", "TENSORRT_TEST_ROOTS"))
@@ -111,7 +111,7 @@ def test_without_the_field_for_an_angle_objects_are_upright_hulls(built, tmp_pat
     build(tmp_path / "build", tmp_path)
     objects = parse(tmp_path / "build", ROWS)
     edges = np.hstack([objects[:, :2], objects[:, :2] + objects[:, 2:4]])
-    np.testing.assert_allclose(edges, hulls(BOXES).clip(0, [640, 512] * 2), atol=1e-3)
+    np.testing.assert_allclose(edges, to_xyxy(BOXES).clip(0, [640, 512] * 2), atol=1e-3)
 
 
 @pytest.mark.parametrize("library", ["libdiffdet_deepstream.so", "libdiffdet_register.so"])

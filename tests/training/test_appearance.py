@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from diffdet.data.labels import read_dataset
-from diffdet.data.levels import Reading
+from diffdet.data.levels import ReadOptions
 from diffdet.training.appearance import ThermalSample, is_grey, recolour
 from diffdet.training.batches import Batches
 from diffdet.training.presets import Recipe
@@ -25,7 +25,7 @@ def palettes(sample):
 def test_only_thermal_images_change_their_palette(scene, tmp_path):
     sea = replace(scene, boxes=scene.boxes[:0], names=(), difficult=scene.difficult[:0], upright=scene.upright[:0])
     assert palettes(sea) == {"dark"}
-    tile = next(cut_scenes([ThermalSample(**vars(sea))], TINY, tmp_path, 200, 50, Reading()))
+    tile = next(cut_scenes([ThermalSample(**vars(sea))], TINY, tmp_path, 200, 50, ReadOptions()))
     assert palettes(tile) == {"dark", "bright", "colour"}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from diffdet.benchmarks import accuracy
-from diffdet.data.labels.sample import Labelled, Sample
+from diffdet.data.labels.sample import LabelledObject, Sample
 from diffdet.data.ownership import LEDGER
 from diffdet.export.bundling import describe
 from diffdet.models.checkpoint import read_model
@@ -44,6 +44,8 @@ def test_the_score_is_chosen_on_images_that_were_not_trained_on(cli, tmp_path, m
 
 @pytest.mark.parametrize(("nested", "coincide"), [(1, False), (10, True)])
 def test_classes_that_share_a_place_are_noticed(nested, coincide):
-    both = Sample.of(Path(), [Labelled([50, 50, 90, 50, 0], "track"), Labelled([50, 50, 75, 45, 0], "field")])
+    both = Sample.of(
+        Path(), [LabelledObject([50, 50, 90, 50, 0], "track"), LabelledObject([50, 50, 75, 45, 0], "field")]
+    )
     apart = replace(both, boxes=both.boxes + [[0, 0, 0, 0, 0], [200, 0, 0, 0, 0]])  # noqa: RUF005
     assert classes_coincide([both] * nested + [apart] * 100, ("track", "field"), 0.5) == coincide

@@ -19,7 +19,7 @@ def samples(tmp_path):
 
 
 def distance(student, batch):
-    return Teacher(tiny_model(), TINY, CPU).loss(*student.survey(batch.images, batch.sizes), batch)
+    return Teacher(tiny_model(), TINY, CPU).loss(*student.encode_dense(batch.images, batch.sizes), batch)
 
 
 def test_the_loss_is_about_zero_for_the_teachers_copy_and_pulls_another_model_towards_it(samples):

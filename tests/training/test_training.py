@@ -12,7 +12,7 @@ import torch
 from diffdet import DiffdetError
 from diffdet.data.images import read_image
 from diffdet.data.labels import read_dataset
-from diffdet.data.levels import Reading
+from diffdet.data.levels import ReadOptions
 from diffdet.geometry import corners
 from diffdet.geometry.resize import Resize
 from diffdet.models.checkpoint import Checkpoint
@@ -230,8 +230,8 @@ def test_muons_update_keeps_the_directions_and_evens_the_sizes(shape, bf16, erro
 
 def test_a_scene_is_cut_into_tiles_with_their_objects(tmp_path):
     (scene,) = read_dataset(write_dataset(tmp_path / "data", 1, 512))
-    assert list(cut_scenes([scene], TINY, tmp_path / "tiles", 0, None, Reading())) == [scene]
-    tiles = list(cut_scenes([scene], TINY, tmp_path / "tiles", 200, 90, Reading()))
+    assert list(cut_scenes([scene], TINY, tmp_path / "tiles", 0, None, ReadOptions())) == [scene]
+    tiles = list(cut_scenes([scene], TINY, tmp_path / "tiles", 200, 90, ReadOptions()))
     assert len(tiles) == 16 and sum((~tile.difficult).sum() for tile in tiles) >= len(scene.boxes)
     assert any(tile.difficult.any() for tile in tiles)
     for tile in tiles:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from diffdet.data.labels import read_dataset
-from diffdet.geometry.boxes import from_hulls, hulls, le90
+from diffdet.geometry.boxes import from_xyxy, le90, to_xyxy
 from diffdet.geometry.overlap import paired_iou
 from diffdet.models.spec import DIFFUSIONDET
 from diffdet.training import loop
@@ -14,7 +14,9 @@ from support import TINY, write_dataset
 
 
 def as_hulls(samples, upright=True):
-    return [replace(s, boxes=le90(from_hulls(hulls(s.boxes))), upright=np.full(len(s.boxes), upright)) for s in samples]
+    return [
+        replace(s, boxes=le90(from_xyxy(to_xyxy(s.boxes))), upright=np.full(len(s.boxes), upright)) for s in samples
+    ]
 
 
 def overlaps(samples, truth):

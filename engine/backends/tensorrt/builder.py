@@ -75,7 +75,7 @@ def build(bundle: Bundle, precision: str, profile: Profile, route: str | None = 
     if gpu and (obstacle := trt.obstacle(gpu)):
         raise DiffdetError(obstacle)
     variant = Variant(bundle, precision)
-    models = at_precision(variant.graphs(), precision, variant.wide)
+    models = at_precision(variant.graphs(), precision, variant.fp32_tensors)
     if trt.rtx and precision == "int8":
         log.warning("%s moves more bytes in int8 than in fp16, and is likely to be slower; prefer fp16", trt.name)
     record = Record.wanted(bundle, precision, profile, route)

@@ -190,6 +190,6 @@ def obstacle() -> str | None:
     if not gpu:
         return "the tensorrt back end needs an NVIDIA GPU, and none was found; use onnxruntime"
     try:
-        return library().obstacle(gpu) or driver.kernel_obstacle(gpu)
+        return library().obstacle(gpu) or driver.why_no_kernels(gpu)
     except DiffdetError as error:
         return str(error)

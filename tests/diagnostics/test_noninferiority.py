@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from diffdet.benchmarks.accuracy import judge_all
+from diffdet.benchmarks.accuracy import match_all
 from diffdet.benchmarks.bootstrap import Interval, resample
-from diffdet.benchmarks.noninferiority import BEYOND, UNDECIDED, WITHIN, compare_ap50
-from diffdet.benchmarks.verification import LIMITS, SEEDS
+from diffdet.diagnostics.noninferiority import BEYOND, UNDECIDED, WITHIN, compare_ap50
+from diffdet.diagnostics.verify import LIMITS, SEEDS
 from synthetic_detector import detect, labelled_images
 
 LIMIT = LIMITS["fp16"].ap50
@@ -23,7 +23,7 @@ def trial(seed, images, objects, noise=0.01, lost=0.0):
 
     def measure(results):
         seeds = [[found[rng.random(len(found)) >= noise] for found in results] for _ in range(SEEDS)]
-        return resample([judge_all(samples, each) for each in seeds], resamples=200)
+        return resample([match_all(samples, each) for each in seeds], resamples=200)
 
     return compare_ap50(measure(results), measure(damaged), LIMIT, sum(len(sample.boxes) for sample in samples))
 

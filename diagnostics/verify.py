@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..benchmarks.accuracy import Accuracy, detect_all, match_all
+from ..benchmarks.bootstrap import Resampled, resample
 from ..data.labels import Sample
 from ..data.results import Detections
 from ..engine import PRECISIONS
@@ -20,8 +22,6 @@ from ..engine.sampling import Job, Pending
 from ..engine.sources import Source, load
 from ..engine.tiling import TileRunner, representative_tile
 from ..errors import DiffdetError
-from .accuracy import Accuracy, detect_all, judge_all
-from .bootstrap import Resampled, resample
 from .noninferiority import BEYOND, ApTest, compare_ap50
 
 SEEDS = 3  # fixed beforehand: adding seeds only after a bad result would favour passing
@@ -122,7 +122,7 @@ class Reference:
             self._jobs: list[Job] = []
             by_chance = []
             for source in sources[::stride]:
-                image = load(source, settings.reading)
+                image = load(source, settings.read_options)
                 by_chance += dithering.detect_one(image)
                 if len(self._jobs) == _TENSOR_IMAGES:
                     continue
@@ -159,11 +159,11 @@ class Reference:
 
         Rounding reorders the conditional boxes, which moves AP as another seed does. Several seeds even that out.
         """
-        scorers = [judge_all(self._samples, first_found)]
+        scorers = [match_all(self._samples, first_found)]
         first = detector.settings(**self._options).seed
         for seed in range(first + 1, first + SEEDS):
             found = list(detect_all(detector, self._sources, **{**self._options, "seed": seed}))
-            scorers.append(judge_all(self._samples, found))
+            scorers.append(match_all(self._samples, found))
         resampled = resample(scorers)
         outcome.accuracy, outcome.ap50 = scorers[0].result(), resampled.interval("ap50").value
         return resampled

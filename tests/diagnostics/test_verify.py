@@ -3,9 +3,9 @@ import json
 import numpy as np
 import onnx
 import pytest
-from diffdet.benchmarks import verification
 from diffdet.data.drawing import write_picture
 from diffdet.data.simulation import radar_scene
+from diffdet.diagnostics import verify
 from onnx import numpy_helper
 from support import replace_file, write_dataset
 
@@ -52,7 +52,7 @@ def test_verdicts_on_ap_and_their_exit_statuses(cli, dataset, monkeypatch, blind
         floor = float(blind and detector.precision == "fp16")
         return [found.above(floor) for found in detector(sources, seed=seed, **options)]
 
-    monkeypatch.setattr(verification, "detect_all", detect_all_double)
+    monkeypatch.setattr(verify, "detect_all", detect_all_double)
     status, out, err = cli("verify", "--dataset", dataset, "--precision", "fp16", *SIMULATED, *strict)
     assert status == code and words in (err if code else out)
     assert runs == [(precision, seed) for precision in ("fp32", "fp16") for seed in range(3)]  # whatever the verdict
@@ -85,6 +85,6 @@ def test_chance_is_measured_where_a_scene_has_data(cli, tmp_path, monkeypatch):
     def blind_in_fp16(detector, sources, **options):
         return [found.above(float(detector.precision == "fp16")) for found in detector(sources, score=0, **options)]
 
-    monkeypatch.setattr(verification, "detect_all", blind_in_fp16)
+    monkeypatch.setattr(verify, "detect_all", blind_in_fp16)
     code, out, err = cli("verify", *options, "--backend", "simulator")
     assert code == 1 and "change beyond chance" in err, out

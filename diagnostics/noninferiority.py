@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .bootstrap import Interval, Resampled
+from ..benchmarks.bootstrap import Interval, Resampled
 
 WITHIN, BEYOND, UNDECIDED = "within the limit", "beyond the limit", "too few objects to tell"
 

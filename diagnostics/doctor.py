@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import cv2
 
+from ..benchmarks import machine
 from ..engine.backends.selection import best_backend
 from ..engine.backends.tensorrt.library import Library, library
 from ..engine.cuda import driver
 from ..errors import EXTRAS, DiffdetError, first_line, install_command, installed
 from ..plugins import plugin
-from . import machine
 
 _TRIAL = """
 import sys, diffdet
@@ -46,7 +46,7 @@ def _gpu(jetson: bool) -> Iterator[Finding]:
         memory = f"{found.memory / 2**30:.0f} GB{' shared with the CPU' * found.shares_memory}"
         yield Finding("driver", True, f"serves CUDA {found.cuda_version[0]}.{found.cuda_version[1]}")
         yield Finding("GPU", True, f"{found.name}, compute capability {found.capability / 10}, {memory}")
-        obstacle = driver.kernel_obstacle(found)
+        obstacle = driver.why_no_kernels(found)
         yield Finding("kernels", not obstacle, obstacle or "compiled by NVRTC for this GPU, at their first use")
         return
     command = "sudo apt install nvidia-jetpack" if jetson else "sudo ubuntu-drivers install"

@@ -1,0 +1,1 @@
+"""What `diffdet doctor` and `diffdet verify` check: the installation, and a bundle on each back end."""
