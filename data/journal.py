@@ -1,4 +1,4 @@
-"""What all runs into one folder have finished, so that a command goes on where it stopped, and adds to the rest."""
+"""The record of the inputs that are finished in a folder of results, from which a later run resumes."""
 
 import json
 import sqlite3
@@ -15,24 +15,29 @@ from .sidecars import sidecars
 
 
 class Entry(NamedTuple):
+    """One finished input. It is stored as a JSON list, so the order of the fields matters."""
+
     source: str
     """The input's absolute path."""
     name: str
-    """What its own results are named after, below the folder."""
+    """The path that its result files are named after, relative to the folder of results."""
     stem: str
-    """What DOTA, YOLO and COCO know it as."""
+    """Its unique name in the DOTA, YOLO and COCO formats."""
     state: list[list[int | str]]
-    """See `state_of`."""
+    """The name, size and modification time of the input and its sidecars, from `file_states`."""
     settings: str
     """A hash of the model, the options and the formats."""
     classes: str
     """A hash of the model's classes."""
     pooled: list[str]
-    """The formats that cover all images, of which it is a part."""
+    """The pooled formats (COCO, DOTA and YOLO) whose files include this input."""
 
 
-def state_of(source: Path) -> list[list[int | str]]:
-    """The size and time of an input, and then of its sidecars. Take it before reading, so that a later change shows."""
+def file_states(source: Path) -> list[list[int | str]]:
+    """Return the name, size and modification time of an input and then of each of its sidecars.
+
+    Call this before reading the input, so that a change during the run is noticed by the next run.
+    """
     try:
         states = [(path.name, path.stat()) for path in (source, *sidecars(source))]
     except OSError:
@@ -41,7 +46,11 @@ def state_of(source: Path) -> list[list[int | str]]:
 
 
 class Journal:
-    """An entry and its detections for each finished input. One process at a time may have it open."""
+    """An SQLite database with the entry and the detections of each finished input.
+
+    One process at a time may have it open. Its keys are paths encoded as JSON, because SQLite's text cannot hold a name
+    that is not UTF-8.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -52,7 +61,8 @@ class Journal:
         try:
             if self._connection is None:
                 self._connection = sqlite3.connect(self._path, isolation_level=None)
-                # An exclusive log needs no shared memory, which network file systems lack, and no sync for each entry.
+                # A write-ahead log avoids a sync for each entry. In exclusive mode it needs no shared memory, which
+                # network file systems lack.
                 self._connection.executescript(
                     "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
                     "CREATE TABLE IF NOT EXISTS finished (source TEXT PRIMARY KEY, entry TEXT, detections BLOB)"
@@ -68,21 +78,22 @@ class Journal:
             self._connection.close()
 
     def entries(self) -> dict[str, Entry]:
-        """By source."""
+        """Return all entries, keyed by the input's absolute path."""
         if not self._path.exists():
             return {}
         with self._database() as database:
             entries = [Entry(*json.loads(text)) for (text,) in database.execute("SELECT entry FROM finished")]
         return {entry.source: entry for entry in entries}
 
-    # A key is JSON, as SQLite's text cannot hold a name that is not UTF-8.
-
     def forget(self, source: str) -> None:
         with self._database() as database:
             database.execute("DELETE FROM finished WHERE source = ?", [json.dumps(source)])
 
-    def add(self, entry: Entry, found: Detections | None) -> None:
-        rows = b"" if found is None else np.c_[found.boxes, found.scores, found.labels].astype("<f4").tobytes()
+    def add(self, entry: Entry, detections: Detections | None) -> None:
+        """Record an input as finished. A video has no `detections` here."""
+        rows = b""
+        if detections is not None:
+            rows = np.column_stack([detections.boxes, detections.scores, detections.labels]).astype("<f4").tobytes()
         with self._database() as database:
             database.execute(
                 "REPLACE INTO finished VALUES (?, ?, ?)", [json.dumps(entry.source), json.dumps(entry), rows]

@@ -1,4 +1,4 @@
-"""From an image's pixels to longitude and latitude, and from outlines to GeoJSON's geometry."""
+"""Convert an image's pixels to longitude and latitude, measure boxes on the ground, and build GeoJSON geometry."""
 
 import math
 from pathlib import Path
@@ -8,45 +8,47 @@ import numpy as np
 from rasterio import warp
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
+from rasterio.io import DatasetReader
 from rasterio.transform import GCPTransformer, RPCTransformer
 
 from ..errors import DiffdetError, first_line, quietly
 from . import gdal
 
-MAX_CONTROL_POINTS = 3000  # a spline takes cubic time
+MAX_CONTROL_POINTS = 3000  # fitting a spline takes cubic time
 _WGS84 = CRS.from_epsg(4326)
 _EARTH_CENTRED = CRS.from_epsg(4978)
 _MAX_LONGITUDE = 370  # some grids count from 0 to 360, and a scene may reach past the end
 
 
 class NoGeoreferenceError(DiffdetError):
-    """A file says nothing of where it lies."""
+    """The file has no transform, control points or RPCs."""
 
 
 def to_wgs84(path: Path, points: np.ndarray) -> np.ndarray:
-    """Points (..., 2) in a file's stored pixels as longitude and latitude, by its transform, control points or RPCs."""
+    """Convert points (..., 2), as x and y in a file's stored pixels, to longitude and latitude in degrees."""
     with gdal.open_metadata(path) as dataset:
-        # The centre goes along, so that a file without detections is checked too.
+        # The image's centre is added, so that the georeference is checked even without detections.
         pixels = np.vstack([points.reshape(-1, 2), [dataset.width / 2, dataset.height / 2]])
         try:
-            places = _locate(dataset, pixels, path)
-            _check_possible(places)
+            coordinates = _georeference(dataset, pixels, path)
+            _check_range(coordinates)
         except (*gdal.ERRORS, KeyError, ValueError) as error:
             raise DiffdetError(
                 f"{path} cannot be placed on Earth ({first_line(error)}); correct its georeference"
             ) from error
-    return places[:-1].reshape(points.shape)
+    return coordinates[:-1].reshape(points.shape)
 
 
-def _locate(dataset: Any, pixels: np.ndarray, path: Path) -> np.ndarray:
-    controls, control_system = dataset.gcps
+def _georeference(dataset: DatasetReader, pixels: np.ndarray, path: Path) -> np.ndarray:
+    """Convert pixels (n, 2) to degrees by the file's transform, or else its control points, or else its RPCs."""
+    controls, control_crs = dataset.gcps
     if dataset.crs and not dataset.transform.is_identity:
         matrix = np.reshape(dataset.transform[:6], (2, 3))
         if not np.linalg.det(matrix[:, :2]):
             raise ValueError("its pixels have no area")
         return _unproject(dataset.crs, pixels @ matrix[:, :2].T + matrix[:, 2])
-    if controls and control_system:
-        return _by_control_points(controls, control_system, pixels)
+    if controls and control_crs:
+        return _by_control_points(controls, control_crs, pixels)
     if dataset.rpcs:
         # Without an elevation model, the ground is taken to lie at the scene's mean height.
         heights = np.full(len(pixels), dataset.rpcs.height_off)
@@ -59,59 +61,64 @@ def _transform(source: CRS, target: CRS, points: np.ndarray) -> np.ndarray:
     return np.column_stack(warp.transform(source, target, points[:, 0], points[:, 1]))
 
 
-def _unproject(system: CRS, points: np.ndarray) -> np.ndarray:
-    places = _transform(system, _WGS84, points)
-    if system.is_projected:
-        # Far outside its area a projection wraps round, and names a place that does not lead back. Only northings
-        # are compared, as eastings rightly wrap at the antimeridian.
-        back = _transform(_WGS84, system, places)
-        if not np.allclose(back[:, 1], points[:, 1], rtol=1e-3, atol=100):
+def _unproject(crs: CRS, points: np.ndarray) -> np.ndarray:
+    """Convert points (n, 2) in `crs` to WGS84 longitude and latitude."""
+    coordinates = _transform(crs, _WGS84, points)
+    if crs.is_projected:
+        # Far outside its area a projection wraps round, and gives coordinates that do not project back to the same
+        # point. Only northings are compared, because eastings may validly wrap at the antimeridian.
+        reprojected = _transform(_WGS84, crs, coordinates)
+        if not np.allclose(reprojected[:, 1], points[:, 1], rtol=1e-3, atol=100):
             raise ValueError("it lies outside its projection")
-    return places
+    return coordinates
 
 
-def _check_possible(places: np.ndarray) -> None:
-    possible = (abs(places) <= (_MAX_LONGITUDE, 90)).all(1)
-    if not possible.all():
-        longitude, latitude = places[~possible][0]
+def _check_range(coordinates: np.ndarray) -> None:
+    in_range = (abs(coordinates) <= (_MAX_LONGITUDE, 90)).all(1)
+    if not in_range.all():
+        longitude, latitude = coordinates[~in_range][0]
         raise ValueError(f"it gives longitude {longitude:.6g}, latitude {latitude:.6g}")
 
 
-def _by_control_points(controls: list[GroundControlPoint], system: CRS, pixels: np.ndarray) -> np.ndarray:
-    """A thin-plate spline meets every control point, and is truest between them in a plane where they bend least."""
+def _by_control_points(controls: list[GroundControlPoint], crs: CRS, pixels: np.ndarray) -> np.ndarray:
+    """Convert pixels (n, 2) to degrees with a thin-plate spline, which passes through every control point.
+
+    The spline is most accurate where the mapping is nearly affine. So it is fitted in the file's coordinates or in a
+    local plane, whichever is nearer to that.
+    """
     if len(controls) > MAX_CONTROL_POINTS:
         raise ValueError(f"it has over {MAX_CONTROL_POINTS} control points")
     grid = np.array([(point.col, point.row, 1) for point in controls], float)
     ground = np.array([(point.x, point.y) for point in controls], float)
     if np.linalg.matrix_rank(grid) < 3:
         raise ValueError("its control points lie on one line")
-    places = _unproject(system, ground)
-    _check_possible(places)
-    # A plane that touches the Earth in the scene knows no antimeridian and no pole.
-    longitude, latitude = places[np.argmin(np.linalg.norm(grid - grid.mean(0), axis=1))]
+    coordinates = _unproject(crs, ground)
+    _check_range(coordinates)
+    # A plane tangent to the Earth at the scene's centre has no discontinuity at the antimeridian or a pole.
+    longitude, latitude = coordinates[np.argmin(np.linalg.norm(grid - grid.mean(0), axis=1))]
     local = CRS.from_dict(proj="aeqd", lon_0=longitude, lat_0=latitude, datum="WGS84")
-    planes = [(system, ground), (local, _transform(_WGS84, local, places))]
-    system, ground = min(planes, key=lambda plane: _bend(grid, plane[1]))
+    planes = [(crs, ground), (local, _transform(_WGS84, local, coordinates))]
+    crs, ground = min(planes, key=lambda plane: _affine_error(grid, plane[1]))
     fitted = [GroundControlPoint(row, column, x, y) for (column, row, _), (x, y) in zip(grid, ground, strict=True)]
     with quietly(), GCPTransformer(fitted, tps=True) as transformer:
-        return _unproject(system, np.column_stack(transformer.xy(pixels[:, 1], pixels[:, 0], offset="ul")))
+        return _unproject(crs, np.column_stack(transformer.xy(pixels[:, 1], pixels[:, 0], offset="ul")))
 
 
-def _bend(grid: np.ndarray, ground: np.ndarray) -> float:
-    """How far the best affine map misses the control points, against their spread."""
-    misses = ground - grid @ np.linalg.lstsq(grid, ground, rcond=None)[0]
-    return float(np.linalg.norm(misses) / (np.linalg.norm(ground - ground.mean(0)) + 1e-30))
+def _affine_error(grid: np.ndarray, ground: np.ndarray) -> float:
+    """Return the residual of the best affine map from `grid` to `ground`, relative to the spread of `ground`."""
+    residuals = ground - grid @ np.linalg.lstsq(grid, ground, rcond=None)[0]
+    return float(np.linalg.norm(residuals) / (np.linalg.norm(ground - ground.mean(0)) + 1e-30))
 
 
-def measure(outlines: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """Boxes on the ellipsoid, from their corners (n, 4, 2) and centres (n, 2) in degrees.
+def measure_boxes(outlines: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Measure boxes on the WGS84 ellipsoid, given their corners (n, 4, 2) and centres (n, 2) in degrees.
 
     Returns (n, 3): the longer and the shorter side in metres, and the longer one's bearing, in degrees clockwise from
     true north, from 0 to 180. Sides are straight lines, which over 100 km are a metre shorter than the arc.
     """
     points = outlines.reshape(-1, 2)
-    in_space = warp.transform(_WGS84, _EARTH_CENTRED, points[:, 0], points[:, 1], np.zeros(len(points)))
-    a, b, c, d = np.column_stack(in_space).reshape(-1, 4, 3).transpose(1, 0, 2)
+    earth_centred = warp.transform(_WGS84, _EARTH_CENTRED, points[:, 0], points[:, 1], np.zeros(len(points)))
+    a, b, c, d = np.column_stack(earth_centred).reshape(-1, 4, 3).transpose(1, 0, 2)
     axes = np.stack([b + c - a - d, c + d - a - b], 1) / 2  # between the middles of opposite sides
     sides = np.linalg.norm(axes, axis=2)
     x, y, z = axes[np.arange(len(axes)), sides.argmax(1)].T  # where pixels are not square, it may be the box's h
@@ -121,16 +128,17 @@ def measure(outlines: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return np.column_stack([sides.max(1), sides.min(1), np.degrees(np.arctan2(east, north)) % 180])
 
 
-def geometry(outline: np.ndarray) -> dict[str, Any]:
-    """A convex outline (n, 2) in degrees as RFC 7946 has it: closed, anticlockwise, and cut at the antimeridian."""
+def geojson_geometry(outline: np.ndarray) -> dict[str, Any]:
+    """Return a convex outline (n, 2) in degrees as RFC 7946 asks: closed, anticlockwise, cut at the antimeridian."""
     ring = np.vstack([outline, outline[:1]])
     ring[:, 0] = np.unwrap(ring[:, 0], period=360)
     if abs(ring[-1, 0] - ring[0, 0]) > 180:  # it goes round a pole, and is closed along it
         pole = math.copysign(90, ring[0, 1])
         ring = np.vstack([ring, (ring[-1, 0], pole), (ring[0, 0], pole), ring[0]])
     x, y = (ring - ring[0]).T
-    if x[:-1] @ y[1:] < x[1:] @ y[:-1]:
+    if x[:-1] @ y[1:] < x[1:] @ y[:-1]:  # the shoelace formula gives a negative area, so it is clockwise
         ring = ring[::-1]
+    # Count the whole turns of 360 degrees by which its western and eastern ends lie outside [-180, 180].
     first, last = math.floor((ring[:, 0].min() + 180) / 360), math.ceil((ring[:, 0].max() - 180) / 360)
     if last <= first:
         return {"type": "Polygon", "coordinates": [(ring - (360 * first, 0)).round(10).tolist()]}
@@ -139,13 +147,13 @@ def geometry(outline: np.ndarray) -> dict[str, Any]:
 
 
 def _clip(ring: np.ndarray, meridian: float) -> np.ndarray:
-    """The part of a closed ring on Greenwich's side of a meridian."""
+    """Return the part of a closed ring that lies on Greenwich's side of a meridian."""
     beyond = (ring[:, 0] - meridian) * np.sign(meridian)
     kept = []
     for start, end, start_beyond, end_beyond in zip(ring, ring[1:], beyond, beyond[1:], strict=False):
         if start_beyond <= 0:
             kept.append(start)
         if start_beyond * end_beyond < 0:
-            share = start_beyond / (start_beyond - end_beyond)
-            kept.append((meridian, start[1] + share * (end[1] - start[1])))
+            fraction = start_beyond / (start_beyond - end_beyond)
+            kept.append((meridian, start[1] + fraction * (end[1] - start[1])))
     return np.array([*kept, kept[0]])

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from ...errors import DiffdetError
-from ..sources import CAMERA, camera_name
+from ..sources import CAMERA_PREFIX, camera_name
 from .feed import Capture, check_size, plausible_rate
 
 
@@ -21,7 +21,7 @@ class CameraFeed:
     live = True
 
     def __init__(self, name: str) -> None:
-        self._name, camera = camera_name(name), name.removeprefix(CAMERA)
+        self._name, camera = camera_name(name), name.removeprefix(CAMERA_PREFIX)
         self._stopping = False
         if camera.isdecimal():
             self._capture = cv2.VideoCapture(int(camera))

@@ -13,7 +13,7 @@ from ...errors import DiffdetError, check_whole
 from ..addresses import is_address
 from ..levels import ReadOptions, SteadyLevels, chosen_bands, to_rgb
 from ..measuring import Levels
-from ..sources import CAMERA, camera_name, is_camera
+from ..sources import CAMERA_PREFIX, camera_name, is_camera
 from .camera import CameraFeed
 from .feed import Feed
 from .file import open_file
@@ -36,7 +36,7 @@ class Frame(NamedTuple):
 
 
 def _open(source: str, reconnects: int) -> Feed:
-    if source.startswith(CAMERA):
+    if source.startswith(CAMERA_PREFIX):
         return CameraFeed(source)
     return open_address(source, reconnects) if is_address(source) else open_file(source)
 
@@ -66,7 +66,7 @@ class Video:
         self._reading = ReadOptions(
             None if bands is None else tuple(bands), None if levels is None else tuple(levels), encoding
         )
-        source = f"{CAMERA}{source}" if isinstance(source, int) else os.fspath(source)
+        source = f"{CAMERA_PREFIX}{source}" if isinstance(source, int) else os.fspath(source)
         self.name = camera_name(source) if is_camera(source) else source
         feed = _open(source, reconnects)
         self.live, self.rate = feed.live, feed.rate / stride

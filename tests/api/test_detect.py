@@ -1,11 +1,13 @@
 """What `diffdet detect` reads and writes, and its long runs."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 
 import cv2
 import numpy as np
@@ -43,11 +45,11 @@ def test_every_format_holds_the_same_boxes(cli, images, tmp_path):
     assert (out / "dota" / "Task1_car.txt").read_text() == ""
     np.testing.assert_allclose([float(line[1]) for line in lines], wanted.scores, atol=1e-5)
     shutil.copytree(images, out / "yolo" / "images")
-    records = [own for own in json.loads((out / "coco.json").read_text()) if own["image_id"] == 1]
+    records = [record for record in json.loads((out / "coco.json").read_text()) if record["image_id"] == 1]
     for boxes in (
         from_corners([list(map(float, line[2:])) for line in lines]),
         read_dataset(out / "yolo" / "images")[1].boxes,
-        from_corners([own["segmentation"] for own in records]),
+        from_corners([record["segmentation"] for record in records]),
     ):
         assert len(boxes) == len(wanted) > 0 and iou(boxes, wanted.boxes).diagonal().min() > 0.99
 
@@ -55,20 +57,25 @@ def test_every_format_holds_the_same_boxes(cli, images, tmp_path):
 def test_coco_results_load_against_their_annotation_file(cli, images, tmp_path):
     listed = [{"id": 70 + n, "file_name": f"{n}.png"} for n in range(3)]
     content = {"info": {}, "images": listed, "categories": [{"id": 9, "name": "Ship"}], "annotations": []}
-    (annotations := tmp_path / "annotations.json").write_text(json.dumps(content))
+    annotations = tmp_path / "annotations.json"
+    annotations.write_text(json.dumps(content))
     assert cli("detect", images, "--out", tmp_path, "--format", "coco", "--coco-ids", annotations)[0] == 0
     results = COCO(annotations).loadRes(str(tmp_path / "coco.json"))
-    assert {(own["image_id"], own["category_id"]) for own in results.anns.values()} == {(70, 9), (71, 9), (72, 9)}
+    assert {(record["image_id"], record["category_id"]) for record in results.anns.values()} == {
+        (70, 9),
+        (71, 9),
+        (72, 9),
+    }
     assert coco_category_ids(["person", *"x" * 78, "toothbrush"])[10:12] == [11, 13]
 
 
 def test_supervision_annotates_our_detections():
     supervision, image = pytest.importorskip("supervision"), radar_scene(128, 256)[0]
-    found = Detector()(image)
-    converted = found.to_supervision()
-    np.testing.assert_array_equal(converted.data["xyxyxyxy"], found.corners)
+    detections = Detector()(image)
+    converted = detections.to_supervision()
+    np.testing.assert_array_equal(converted.data["xyxyxyxy"], detections.corners)
     assert (supervision.OrientedBoxAnnotator().annotate(image.copy(), converted) != image).any()
-    assert len(found.above(1).to_supervision()) == 0
+    assert len(detections.above(1).to_supervision()) == 0
 
 
 def test_awkward_names_stay_apart_and_inside_the_folder(cli, images, tmp_path, bundle_copy):
@@ -106,17 +113,32 @@ def test_what_changed_is_done_again(cli, images, tmp_path):
     assert_refused(cli("detect", other, "--out", tmp_path / "out"), "would replace those of")
 
 
+def test_the_summary_counts_by_class_and_tells_images_from_frames(cli, images, clip):
+    _, table, err = cli("detect", images / "0.png", "--tile", 64, "--score", 0.01, *QUICK)
+    counts = Counter(line.split("\t")[1] for line in table.splitlines())
+    assert counts and all(re.search(rf"\b{name} {count}[,)]", err) for name, count in counts.items())
+    assert re.search(rf"{counts.total()} detections in 1 image \(.*\); [\d.]+ s, [\d.]+ images per second", err)
+
+    (images / "0.png").write_bytes(b"")
+    code, _, err = cli("detect", images, clip, "--frames", 1, "--score", 1, *QUICK)
+    assert code == 2 and "0 detections in 2 images and 1 frame; " in err and err.endswith("; 1 source failed\n")
+
+
 def test_results_beside_their_inputs_resume_too(cli, images):
     assert cli("detect", images, "--out", images, *QUICK)[0] == 0
-    assert cli("detect", images, "--out", images, *QUICK) == (0, "", "3 of 3 files were finished by an earlier run\n")
+    assert cli("detect", images, "--out", images, *QUICK) == (
+        0,
+        "",
+        "skipping 3 of 3 files, finished by an earlier run\n",
+    )
 
 
-def test_video_gives_a_line_for_each_frame_and_a_film(cli, clip, tmp_path):
+def test_video_gives_a_line_for_each_frame_and_an_annotated_video(cli, clip, tmp_path):
     assert cli("detect", clip, "--out", tmp_path / "out", *QUICK)[0] == 0
     lines = list(map(json.loads, (tmp_path / "out" / "vidéo.mp4.jsonl").read_text().splitlines()))
     assert [line["frame"] for line in lines] == [0, 1, 2, 3] and all(line["detections"] for line in lines)
-    with Video(tmp_path / "out" / "vidéo.mp4.detections.mp4") as film:
-        assert (len(list(film)), film.rate) == (4, 10)
+    with Video(tmp_path / "out" / "vidéo.mp4.detections.mp4") as annotated:
+        assert (len(list(annotated)), annotated.rate) == (4, 10)
     assert_refused(cli("detect", clip, "--out", tmp_path / "out", "--format", "dota"), clip, "video")
 
 
@@ -142,9 +164,10 @@ def test_a_camera_keeps_what_it_saw_when_it_is_stopped(cli, clip, tmp_path, monk
 
         def read(self):
             drawn.acquire(timeout=60)
-            if not (result := self._capture.read())[0]:
+            ok, frame = self._capture.read()
+            if not ok:
                 raise KeyboardInterrupt
-            return result
+            return ok, frame
 
     monkeypatch.setattr(cv2, "VideoCapture", CameraDouble)
     monkeypatch.setattr(recording, "annotate", lambda *given: drawn.release() or annotate(*given))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from diffdet import Video
 from diffdet.data.drawing import write_picture
-from diffdet.data.outputs import take_turn
+from diffdet.data.outputs import lock_folder
 from diffdet.data.simulation import radar_scene
 from diffdet.data.video import video_writer
 from support import assert_refused, edit_manifest, write_dataset, write_geotiff
@@ -51,9 +51,9 @@ def contents(folder):
 @pytest.mark.parametrize("name", ["coco.json", "yolo/labels/x.txt", "yolo/names.yaml", "dota/Task1_ship.txt"])
 def test_the_users_own_files_are_kept(detect, tmp_path, name):
     (tmp_path / "out" / name).parent.mkdir(parents=True)
-    (tmp_path / "out" / name).write_text("mine")
+    (tmp_path / "out" / name).write_text("the user wrote this")
     assert_refused(detect(["x.png"], *POOLED), name, "did not write it")
-    assert contents(tmp_path / "out") == {tmp_path / "out" / name: b"mine"}
+    assert contents(tmp_path / "out") == {tmp_path / "out" / name: b"the user wrote this"}
 
 
 def test_corrected_labels_are_kept(detect, tmp_path):
@@ -79,16 +79,18 @@ def test_later_runs_add_to_the_pooled_files_and_keep_stems_apart(detect, tmp_pat
         assert detect(names, *POOLED)[0] == 0
     assert pooled_images(tmp_path / "out") == {"x", "x.png", "y", "X.bmp"}
     before = (tmp_path / "out/coco.json").read_text()
-    assert "1 of 1 files were finished" in detect(["c/x.jpg"], *POOLED)[2]
+    assert "skipping 1 of 1 file, finished" in detect(["c/x.jpg"], *POOLED)[2]
     assert detect(["c/x.jpg", "d/x.png"], *POOLED)[0] == 0  # from another common folder
-    assert (tmp_path / "out/coco.json").read_text() == before
+    renamed = before.replace('"file_name": "x.jpg"', '"file_name": "c/x.jpg"')
+    renamed = renamed.replace('"file_name": "x.png"', '"file_name": "d/x.png"')
+    assert (tmp_path / "out/coco.json").read_text() == renamed
 
 
 def test_results_outlast_their_input_and_follow_it_when_it_moves(detect, tmp_path):
     detect(["c/x.png"], *POOLED)
     before = (tmp_path / "out/coco.json").read_text()
     (tmp_path / "c").rename(tmp_path / "moved")
-    assert "1 of 1 files were finished" in detect(["moved/x.png"], *POOLED)[2]
+    assert "skipping 1 of 1 file, finished" in detect(["moved/x.png"], *POOLED)[2]
     shutil.rmtree(tmp_path / "moved")
     assert_refused(detect(["d/x.png"], *POOLED), "would replace those of", "moved")
     assert (tmp_path / "out/coco.json").read_text() == before
@@ -102,11 +104,11 @@ def test_two_models_classes_are_not_pooled(detect, bundle_copy):
     assert detect(["x.png", "y.png"], *POOLED, "--model", bundle_copy)[0] == 0
 
 
-def test_two_runs_at_once_take_turns(detect, tmp_path):
+def test_two_runs_at_once_lock_folders(detect, tmp_path):
     detect(["x.png"], *POOLED)
     results = []
     second = threading.Thread(target=lambda: results.append(detect(["y.png"], *POOLED)))
-    with take_turn(tmp_path / "out"):
+    with lock_folder(tmp_path / "out"):
         second.start()
         second.join(2)
         assert second.is_alive() and pooled_images(tmp_path / "out") == {"x"}
@@ -129,8 +131,8 @@ def test_a_changed_sidecar_is_a_change(detect, tmp_path):
 
 def test_our_own_pictures_are_no_inputs(detect, cli, tmp_path):
     detect(["x.png"])
-    assert "in 1 images" in cli("detect", "**/*")[2]
-    assert "in 1 images" in cli("detect", "x.png", "out/x.png.detections.jpg")[2]
+    assert "in 1 image (" in cli("detect", "**/*")[2]
+    assert "in 1 image (" in cli("detect", "x.png", "out/x.png.detections.jpg")[2]
     assert_refused(cli("detect", "out/x.png.detections.jpg"), "diffdet drew")
 
 

@@ -10,7 +10,7 @@ import pytest
 from diffdet import Detections, __version__
 from diffdet.data import tables
 from diffdet.data.drawing import annotate, write_picture
-from diffdet.data.formats import GROUND, geojson
+from diffdet.data.formats import GROUND_FIELDS, geojson
 from diffdet.data.simulation import radar_scene
 from diffdet.data.video import video_writer
 from support import assert_refused, write_geotiff
@@ -50,7 +50,7 @@ def test_csv_agrees_with_json_and_geojson(cli, tmp_path):
     features = json.loads((out / "a.tif.geojson").read_text())["features"]
     for row, record, feature in zip(rows, records, features, strict=True):
         assert [float(row[name]) for name in tables.BOX] == record["box"]
-        assert [float(row[name]) for name in GROUND] == [feature["properties"][name] for name in GROUND]
+        assert [float(row[name]) for name in GROUND_FIELDS] == [feature["properties"][name] for name in GROUND_FIELDS]
         assert float(row["length_m"]) == pytest.approx(record["box"][2] / 2, abs=0.03)
     printed = parse(cli("detect", scene, tmp_path / "b.png", "--format", "csv")[1])
     assert (
@@ -66,13 +66,13 @@ def test_every_frames_row_has_its_time_and_steps(cli, tmp_path):
     code, _, err = cli(*command, "--out", tmp_path, "--format", "csv")
     rows = {(row["frame"], row["time"], row["steps"]) for row in parse((tmp_path / "a.mp4.csv").read_text())}
     assert code == 0 and rows == {("0", "0.0", "1"), ("2", "0.2", "1"), ("4", "0.4", "1")}
-    assert "3 took over 0 ms, 3 of them with only one step" in err
+    assert "3 frames took over 0 ms, 3 of them with only one step" in err
     assert cli(*command, "--frames", 2)[1].endswith("\t0.200\t1\t\n")
 
 
 @pytest.mark.parametrize("name", ["=1+1", "@a", "-a", "a\r=1", 'a,"b"\n'])
 def test_names_stay_text(name):
-    (row,) = parse(tables.HEADER + tables.csv_lines(tables.rows(name, one_box(-1, 0, 2, 1, 0, name=name))))
+    (row,) = parse(tables.HEADER + tables.csv_lines(tables.detection_rows(name, one_box(-1, 0, 2, 1, 0, name=name))))
     assert row["image"] == row["class"] == ("" if name[0] == "a" else "'") + name and row["cx"] == "-1.0"
 
 
@@ -90,7 +90,7 @@ def test_measures_are_of_the_ground_not_of_the_map(tmp_path, system, transform, 
     affine = pytest.importorskip("rasterio").Affine(*transform)
     path = write_geotiff(tmp_path / "a.tif", SCENE[:8, :8], crs=system, transform=affine)
     (feature,) = geojson(path, one_box(*box))["features"]
-    assert [feature["properties"][name] for name in GROUND] == pytest.approx(wanted, abs=0.011)
+    assert [feature["properties"][name] for name in GROUND_FIELDS] == pytest.approx(wanted, abs=0.011)
     assert geojson(path, Detections.none(("ship",)))["features"] == []
 
 

@@ -13,14 +13,14 @@ from shapely.geometry import Polygon, shape
 from support import write_geotiff
 
 rasterio = pytest.importorskip("rasterio")
-from diffdet.data.maps import geometry, to_wgs84  # noqa: E402
+from diffdet.data.maps import geojson_geometry, to_wgs84  # noqa: E402
 from rasterio.warp import transform  # noqa: E402
 
 BLANK = np.zeros((8, 8, 1), np.uint8)
 
 
-def assert_valid(found):
-    for part in getattr(shape(found), "geoms", [shape(found)]):
+def assert_valid(geometry):
+    for part in getattr(shape(geometry), "geoms", [shape(geometry)]):
         assert part.is_valid and part.exterior.is_ccw and -180 <= part.bounds[0] < part.bounds[2] <= 180
 
 
@@ -29,15 +29,15 @@ def test_outlines_are_in_range_anticlockwise_and_cut_at_the_antimeridian(longitu
     turns = angle + np.array([0, 0.5, np.pi, np.pi + 0.5]) * (-1 if clockwise else 1)
     outline = np.c_[longitude + round(shift, 4) + 0.01 * np.cos(turns), 60 + 0.01 * np.sin(turns)].round(8)
     wrapped = np.c_[(outline[:, 0] + 180) % 360 - 180, outline[:, 1]]
-    for found in (geometry(outline), geometry(wrapped)):
-        assert_valid(found)
-        assert shape(found).area == pytest.approx(Polygon(outline).area, rel=1e-5)
+    for geometry in (geojson_geometry(outline), geojson_geometry(wrapped)):
+        assert_valid(geometry)
+        assert shape(geometry).area == pytest.approx(Polygon(outline).area, rel=1e-5)
 
 
 def test_an_outline_round_a_pole():
-    found = geometry(np.array([[10.0, -89], [100, -89], [-170, -89], [-80, -89]]))
-    assert_valid(found)
-    assert shape(found).area == pytest.approx(360)
+    geometry = geojson_geometry(np.array([[10.0, -89], [100, -89], [-170, -89], [-80, -89]]))
+    assert_valid(geometry)
+    assert shape(geometry).area == pytest.approx(360)
 
 
 @pytest.mark.parametrize(("longitude", "latitude"), [(20, 0), (20, 70), (20, 75), (180, 75), (-179.9, -60), (0, 89.5)])
@@ -50,11 +50,13 @@ def test_a_sentinel_1_grid_is_met_to_within_a_pixel_at_and_between_its_points(tm
 
     grid = np.stack(np.meshgrid(np.linspace(0, 25_000, 21), np.linspace(0, 17_000, 10)), -1).reshape(-1, 2)
     points = [
-        rasterio.control.GroundControlPoint(y, x, *place) for (x, y), place in zip(grid, truth(grid), strict=True)
+        rasterio.control.GroundControlPoint(y, x, *position) for (x, y), position in zip(grid, truth(grid), strict=True)
     ]
     path = write_geotiff(tmp_path / "a.tif", BLANK, transform=None, crs="EPSG:4326", gcps=points)
     pixels = np.vstack([grid, np.random.default_rng(0).uniform(0, (25_000, 17_000), (500, 2))])
-    metres = [np.array(transform("EPSG:4326", swath, *own.T)) for own in (to_wgs84(path, pixels), truth(pixels))]
+    metres = [
+        np.array(transform("EPSG:4326", swath, *degrees.T)) for degrees in (to_wgs84(path, pixels), truth(pixels))
+    ]
     assert np.linalg.norm(metres[0] - metres[1], axis=0).max() < 10
 
 
@@ -82,21 +84,23 @@ def test_a_turned_image_is_placed_by_its_stored_pixels(tmp_path, name):
     (tmp_path / f"{name}.aux.xml").write_text(
         "<PAMDataset><SRS>EPSG:4326</SRS><GeoTransform>10,0.01,0,50,0,-0.01</GeoTransform></PAMDataset>"
     )
-    found = Detections(np.float32([[10, 70, 4, 2, 0]]), np.ones(1), np.zeros(1, int), ("ship",))
-    centre = shape(geojson(tmp_path / name, found)["features"][0]["geometry"]).centroid
+    detections = Detections(np.float32([[10, 70, 4, 2, 0]]), np.ones(1), np.zeros(1, int), ("ship",))
+    centre = shape(geojson(tmp_path / name, detections)["features"][0]["geometry"]).centroid
     assert (centre.x, centre.y) == pytest.approx((10.7, 49.7))
 
 
 def test_the_field_files(cli, shared, tmp_path):
     assert cli("detect", shared / "field/geojson-*/*.tif", "--out", tmp_path, "--format", "geojson")[0] == 0
-    places = {
+    by_file = {
         path.name: [feature["geometry"] for feature in json.loads(path.read_text())["features"]]
         for path in tmp_path.rglob("*.geojson")
     }
-    for geometries in places.values():
-        for found in geometries:
-            assert_valid(found)
+    for geometries in by_file.values():
+        for geometry in geometries:
+            assert_valid(geometry)
     for name, centre in (("lon360", (-159.991, 19.992)), ("rpc", (14.9912, 40.0034))):
-        centres = np.array([shape(found).centroid.coords[0] for found in places[f"{name}.tif.geojson"]])
+        centres = np.array([shape(geometry).centroid.coords[0] for geometry in by_file[f"{name}.tif.geojson"]])
         assert abs(centres - centre).max(1).min() < 3e-4
-    assert [len(found["coordinates"]) for found in places["dateline.tif.geojson"] if "Multi" in found["type"]] == [2]
+    assert [
+        len(geometry["coordinates"]) for geometry in by_file["dateline.tif.geojson"] if "Multi" in geometry["type"]
+    ] == [2]
