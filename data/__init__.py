@@ -1,4 +1,7 @@
-"""Images, label files, result files and drawing."""
+"""Reading images, video and labels, and writing and drawing results."""
 
 ENCODINGS = ("linear", "power", "decibels")
-"""What a deep image's samples may stand for. Radar amplitude, radiance and temperature are linear."""
+"""What the samples of an image with more than 8 bits may measure.
+
+Radar amplitude, radiance and temperature are linear.
+"""

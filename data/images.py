@@ -1,4 +1,4 @@
-"""Opening any image file or array as 8-bit RGB, and resizing it."""
+"""Open any image file or array as 8-bit RGB, and resize it."""
 
 from pathlib import Path
 
@@ -15,31 +15,31 @@ from .pictures import Picture, is_plain_tiff
 from .scenes import Scene
 from .sidecars import mask_file, metadata_file
 
-_JPEG_2000 = b"\0\0\0\x0cjP"
+_JPEG_2000_SIGNATURE = b"\0\0\0\x0cjP"
 _MAX_BANDS = 16  # an array with more may be channels-first
-_USUAL = ReadOptions()
+_DEFAULT_OPTIONS = ReadOptions()
 
 
-def open_image(path: Path, read_options: ReadOptions = _USUAL) -> Scene:
-    """Check a file's header. Its content decides how it is read, not its name."""
+def open_image(path: Path, read_options: ReadOptions = _DEFAULT_OPTIONS) -> Scene:
+    """Check a file's header and return it as a `Scene`. The decoder is chosen by the content, not by the suffix."""
     try:
         with path.open("rb") as file:
-            start = file.read(8)
+            header = file.read(8)
     except FileNotFoundError:
         raise DiffdetError(f"{path} does not exist; check the path") from None
     except OSError as error:
         raise DiffdetError(f"cannot read the image {path} ({error.strerror}); check the path") from error
-    if not start:
+    if not header:
         raise DiffdetError(f"{path} is empty; replace it")
-    if start.startswith(tiff.SIGNATURES):
+    if header.startswith(tiff.SIGNATURES):
         tags = tiff.read_tags(path)
         if is_plain_tiff(path, tags) and not _masked_by_sidecar(path):
             return Picture(path, read_options)
-    elif start.startswith(_JPEG_2000):
+    elif header.startswith(_JPEG_2000_SIGNATURE):
         tags = tiff.Tags()
     else:
         return Picture(path, read_options)
-    require(f"reading {path}, which is no plain 8-bit picture,", "geo")
+    require(f"reading {path}, which is not a plain 8-bit image,", "geo")
     from .rasters import Raster
 
     return Raster(path, read_options, tags)
@@ -51,38 +51,41 @@ def _masked_by_sidecar(path: Path) -> bool:
 
 
 def read_whole(scene: Scene) -> np.ndarray:
-    """All of a scene, as an array that keeps its `levels`."""
+    """Read all of a scene into an array (h, w, 3), which keeps the scene's `levels`."""
     return with_levels(np.asarray(scene), scene.levels)
 
 
-def read_image(path: Path, read_options: ReadOptions = _USUAL) -> np.ndarray:
-    """A whole image file, upright, as (h, w, 3)."""
+def read_image(path: Path, read_options: ReadOptions = _DEFAULT_OPTIONS) -> np.ndarray:
+    """Read a whole image file as upright 8-bit RGB (h, w, 3)."""
     return read_whole(open_image(path, read_options))
 
 
-def as_rgb(array: np.ndarray, read_options: ReadOptions = _USUAL) -> np.ndarray:
-    """A caller's array, (h, w) or (h, w, bands)."""
-    if array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size and read_options == _USUAL:
+def as_rgb(array: np.ndarray, read_options: ReadOptions = _DEFAULT_OPTIONS) -> np.ndarray:
+    """Convert a caller's array, (h, w) or (h, w, bands), to 8-bit RGB (h, w, 3)."""
+    if array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size and read_options == _DEFAULT_OPTIONS:
         return np.ma.filled(array, 0)
     if array.dtype.kind not in "uifc" or array.ndim not in (2, 3) or not array.size:
         raise DiffdetError(f"an image must be numbers shaped (h, w) or (h, w, bands), not {array.dtype} {array.shape}")
     if _may_be_channels_first(array.shape, read_options):
         raise DiffdetError(
             f"an image must be shaped (h, w) or (h, w, bands), and {array.shape} may have its bands first; "
-            "move them last, and of many pass only the one or three to use"
+            "move the bands to the last axis, and if there are many, pass only the one or three to use"
         )
     return convert(array, read_options, "the array")
 
 
 def _may_be_channels_first(shape: tuple[int, ...], read_options: ReadOptions) -> bool:
-    """A hyperspectral cube has many bands too, but they are chosen, and its first axis is not its shortest."""
+    """Return whether an array has so many bands that it may really be shaped (bands, h, w).
+
+    A hyperspectral cube has many bands too, but the caller chooses among them, and its first axis is not its shortest.
+    """
     if len(shape) == 2 or shape[2] <= _MAX_BANDS:
         return False
     return not read_options.bands or shape[0] <= _MAX_BANDS or shape[0] < min(shape[1:])
 
 
 def is_blank(image: np.ndarray) -> bool:
-    """Whether it is all of one colour. Most images are told by their first row."""
+    """Return whether the image has only one colour. The first row is checked first, as it settles most images."""
     return bool((image[0] == image[0, 0]).all() and (image == image[0]).all())
 
 

@@ -10,20 +10,20 @@ from ..errors import DiffdetError
 from . import files
 
 LEDGER = ".diffdet-written"
-"""In each folder that was written to: a line for each file, the hash of its command, name and content."""
+"""The hidden file that lists a folder's outputs. Each line hashes a command, a file name and its content."""
 
-_CHUNK = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class OwnedFiles:
-    """Writes files for one command, whole or not at all, at paths that its user chose.
+    """Writes one command's files atomically, at paths that its user chose, and refuses to replace any others.
 
-    A command that fills a tree of folders can keep one `ledger` for all of them.
+    By default each folder has its ledger. A command that fills a tree of folders can give one `ledger` for all.
     """
 
     def __init__(self, command: str, ledger: Path | None = None) -> None:
         self._command, self._ledger = command, ledger
-        self._ledgers: dict[Path, set[bytes]] = {}
+        self._fingerprints: dict[Path, set[bytes]] = {}
 
     def check(self, *paths: Path) -> None:
         """Refuse files that cannot or must not be written. Call it before the work that makes their content."""
@@ -41,7 +41,7 @@ class OwnedFiles:
             self._check_replaceable(path)
             ledger = self._ledger_of(path)
             ledger.parent.mkdir(parents=True, exist_ok=True)
-            # Recorded first, so that a run killed in between leaves no file of ours unrecorded.
+            # The file is recorded before it is moved, so that a killed run leaves no unrecorded file.
             with ledger.open("ab") as file:
                 file.write(b"\n" + self._fingerprint(path, draft))
 
@@ -56,18 +56,20 @@ class OwnedFiles:
         return self._ledger or path.parent / LEDGER
 
     def _fingerprint(self, path: Path, content: Path) -> bytes:
+        """Return the ledger's line for a file at `path` that has the bytes of the file `content`."""
         name = os.path.relpath(path, self._ledger_of(path).parent)
         digest = hashlib.sha256(os.fsencode(f"{self._command}\0{name}\0"))
         with content.open("rb") as file:
-            while chunk := file.read(_CHUNK):
+            while chunk := file.read(_CHUNK_BYTES):
                 digest.update(chunk)
         return digest.hexdigest()[:32].encode()
 
     def _wrote(self, path: Path) -> bool:
+        """Return whether this command wrote the file as it is now. The ledger is read again only on a miss."""
         fingerprint, ledger = self._fingerprint(path, path), self._ledger_of(path)
-        if fingerprint not in self._ledgers.get(ledger, ()) and ledger.is_file():
-            self._ledgers[ledger] = set(ledger.read_bytes().split())
-        return fingerprint in self._ledgers.get(ledger, ())
+        if fingerprint not in self._fingerprints.get(ledger, ()) and ledger.is_file():
+            self._fingerprints[ledger] = set(ledger.read_bytes().split())
+        return fingerprint in self._fingerprints.get(ledger, ())
 
     def _check_replaceable(self, path: Path) -> None:
         if not path.exists():
@@ -79,5 +81,5 @@ class OwnedFiles:
                 return
         raise DiffdetError(
             f"{path} would be overwritten, but 'diffdet {self._command}' did not write it, or it was changed since; "
-            "move it, or choose another place"
+            "move it, or choose another path"
         )

@@ -1,4 +1,4 @@
-"""The TIFF tags that say what a pixel means, read once for both decoders."""
+"""Read the TIFF tags that say what a pixel means, for both Pillow and rasterio."""
 
 import re
 import struct
@@ -23,6 +23,8 @@ _MAX_DIRECTORIES = 100
 
 
 class Tags(NamedTuple):
+    """The tags of a TIFF's main image. The defaults stand for a file that is not a TIFF."""
+
     pixels: int = 0
     bits: int = 8
     photometric: int = BLACK_IS_ZERO
@@ -36,16 +38,17 @@ class Tags(NamedTuple):
 
 
 def _directories(file: BinaryIO) -> Iterator[Mapping[int, Any]]:
-    """Their values are read when they are asked for, so the file must stay open."""
+    """Yield the image file directories. Their values are read on demand, so the file must stay open."""
     header = file.read(16)
-    big = header.startswith(SIGNATURES[2:])
-    # Pillow tells a BigTIFF only by its little-endian signature, so the byte order is given apart.
-    header, order = (b"II+\0" + header[4:] if big else header[:8]), header[:2]
-    offset = ImageFileDirectory_v2(header, order).next
+    is_bigtiff = header.startswith(SIGNATURES[2:])
+    # Pillow recognises a BigTIFF only by its little-endian signature, so the byte order is passed separately.
+    byte_order = header[:2]
+    header = b"II+\0" + header[4:] if is_bigtiff else header[:8]
+    offset = ImageFileDirectory_v2(header, byte_order).next
     seen: set[int] = set()
     while offset and offset not in seen and len(seen) < _MAX_DIRECTORIES:
         seen.add(offset)
-        directory = ImageFileDirectory_v2(header, order)
+        directory = ImageFileDirectory_v2(header, byte_order)
         file.seek(offset)
         directory.load(file)
         if _WIDTH not in directory:
@@ -55,13 +58,14 @@ def _directories(file: BinaryIO) -> Iterator[Mapping[int, Any]]:
 
 
 def _is_page(directory: Mapping[int, Any]) -> bool:
+    """Return whether a directory is a full image, rather than an overview or a mask."""
     return not directory.get(_SUBFILE, 0) & (_OVERVIEW | _MASK) and directory.get(_OLD_SUBFILE) != 2
 
 
 def read_tags(path: Path) -> Tags:
-    """Refuses a stack of pages, and colours that neither decoder can show."""
+    """Read a TIFF's tags. Refuse a stack of pages, and colours that neither decoder can show."""
     try:
-        with path.open("rb") as file, quietly():  # about damage, which is named below or by the decoder
+        with path.open("rb") as file, quietly():  # Pillow warns about damage, which is reported as an error
             first, *others = _directories(file)
             tags = Tags(
                 pixels=int(first[_WIDTH]) * int(first[_HEIGHT]),
@@ -75,18 +79,19 @@ def read_tags(path: Path) -> Tags:
             )
             # ImageJ writes only the first directory of a large stack.
             imagej = re.match(r"ImageJ=.*\nimages=(\d+)", str(first.get(_DESCRIPTION, "")))
-            stack = any(map(_is_page, others)) or (imagej is not None and int(imagej[1]) > 1)
+            is_stack = any(map(_is_page, others)) or (imagej is not None and int(imagej[1]) > 1)
             four_inks = first.get(_INK_SET, 1) == 1 and first.get(_SAMPLES, 1) - len(tags.extra_samples) == 4
     except (KeyError, OSError, OverflowError, SyntaxError, TypeError, ValueError, struct.error) as error:
         raise DiffdetError(f"cannot read the image {path}, which is damaged or cut short; replace it") from error
-    if stack:
+    if is_stack:
         raise DiffdetError(f"{path} is a stack of several pages; save each as a file, or all as a video")
-    known = {
-        **dict.fromkeys((WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, PALETTE), True),
-        **dict.fromkeys((YCBCR, CIELAB), tags.bits == 8 or tags.jpeg),
-        CMYK: four_inks and tags.unsigned,
-    }
-    if not known.get(tags.photometric):
+    if tags.photometric == CMYK:
+        supported = four_inks and tags.unsigned
+    elif tags.photometric in (YCBCR, CIELAB):
+        supported = tags.bits == 8 or tags.jpeg
+    else:
+        supported = tags.photometric in (WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, PALETTE)
+    if not supported:
         raise DiffdetError(
             f"{path} has {tags.bits}-bit samples of photometric interpretation {tags.photometric}; "
             "save it as grey or RGB"

@@ -1,4 +1,4 @@
-"""Reading YAML that other people wrote."""
+"""Read untrusted YAML, with limits on its size and on the expansion of its aliases."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ MAX_VALUES = 500_000
 
 
 def _count_values(node: yaml.Node, counted: dict[yaml.Node, int]) -> int:
-    """How many values a node stands for once its aliases are written out. Each node is visited once."""
+    """Return how many values a node stands for once its aliases are written out. Each node is visited once."""
     if isinstance(node, yaml.ScalarNode):
         return 1
     if node not in counted:
@@ -28,7 +28,7 @@ def _count_values(node: yaml.Node, counted: dict[yaml.Node, int]) -> int:
 
 
 def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
-    """PyYAML would keep the last value and drop the others."""
+    """Refuse a key with two different values, of which PyYAML would silently keep the last."""
     seen: dict[str, object] = {}
     for key, value in mapping.value:
         if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
@@ -38,7 +38,7 @@ def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
 
 
 def read_yaml(path: Path, as_text: bool = False) -> Any:
-    """With `as_text` every value is a string, so that a class named "no" stays "no"."""
+    """Return a YAML file's content. With `as_text` every value is a string, so that a class named "no" stays "no"."""
     text = read_text(path, MAX_BYTES)
     try:
         loader = yaml.BaseLoader(text) if as_text else yaml.SafeLoader(text)

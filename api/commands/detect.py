@@ -46,13 +46,13 @@ def configure(parser: ArgumentParser) -> None:
     )
     options.add_model(parser)
     options.add_sampling(parser)
-    add("--score", type=float, help="keep detections that score at least this (default: the bundle's)")
+    add("--score", type=float, help="the lowest score kept, from 0 to 1 (default: the model's)")
     add(
         "--classes",
         type=options.several(str),
         action="extend",
         metavar="NAME,...",
-        help="keep only these classes (default: all)",
+        help="keep only these classes, by name or label (default: all)",
     )
     options.add_tuning(parser)
     add_video = parser.add_argument_group("video").add_argument

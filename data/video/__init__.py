@@ -1,4 +1,4 @@
-"""Frames from video files, cameras and network streams, and annotated video."""
+"""Read frames from video files, cameras and network streams, and write annotated video."""
 
 from .reading import Frame, Video
 from .writing import video_writer

@@ -1,4 +1,4 @@
-"""Cameras and GStreamer pipelines, through OpenCV."""
+"""Read cameras and GStreamer pipelines with OpenCV."""
 
 import functools
 import time
@@ -12,11 +12,13 @@ from ..sources import CAMERA_PREFIX, camera_name
 from .feed import Capture, check_size, plausible_rate
 
 
-def _samples(frame: np.ndarray) -> np.ndarray:
+def _to_rgb_order(frame: np.ndarray) -> np.ndarray:
     return frame if frame.ndim == 2 else cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
 
 
 class CameraFeed:
+    """The live frames of "camera:N" or "camera:GSTREAMER PIPELINE"."""
+
     frames: int | None = None
     live = True
 
@@ -29,18 +31,18 @@ class CameraFeed:
             self._capture = cv2.VideoCapture(camera, cv2.CAP_GSTREAMER)
         if not self._capture.isOpened():
             raise DiffdetError(
-                f"cannot open {self._name}; check that it is connected and free; "
+                f"cannot open {self._name}; check that it is connected and not in use; "
                 "a pipeline needs an OpenCV with GStreamer"
             )
         self.rate = plausible_rate(self._capture.get(cv2.CAP_PROP_FPS))
 
     def __iter__(self) -> Iterator[Capture]:
         while not self._stopping:
-            read, frame = self._capture.read()
-            if not read:
+            ok, frame = self._capture.read()
+            if not ok:
                 return
-            check_size(self._name, *frame.shape[1::-1])
-            yield Capture(time.monotonic(), functools.partial(_samples, frame))
+            check_size(self._name, width=frame.shape[1], height=frame.shape[0])
+            yield Capture(time.monotonic(), functools.partial(_to_rgb_order, frame))
 
     def interrupt(self) -> None:
         self._stopping = True

@@ -1,37 +1,37 @@
-"""What files and network streams share of FFmpeg."""
-
-from typing import Any
+"""The uses of FFmpeg that video files and network streams share."""
 
 import av
 import numpy as np
+from av.container import InputContainer
 
 from ...errors import DiffdetError
 from .feed import MAX_PIXELS, check_size, plausible_rate
 
-# FFmpeg goes by content, and a playlist or a script of any name would lead it to other files and addresses.
-SELF_CONTAINED = (
+# FFmpeg recognises a format by its content, so a playlist or a script with any name could lead it to other files and
+# addresses. Only these formats are allowed.
+_SELF_CONTAINED_FORMATS = (
     "asf,avi,dhav,dv,flv,ivf,matroska,mov,mpeg,mpegts,mxf,nut,ogg,rm,wtv,"  # containers
     "av1,h263,h264,hevc,m4v,mjpeg,mpegvideo,obu,vc1,vvc,"  # bare streams
-    "apng,cine,gif,jpeg_pipe,mpjpeg,ser,yuv4mpegpipe"  # runs of pictures
+    "apng,cine,gif,jpeg_pipe,mpjpeg,ser,yuv4mpegpipe"  # image sequences
 )
 _DISPLAY_BITS = 12  # colour video of up to this depth is graded for a screen, and fills its range
 
 
-def open_container(address: str, options: dict[str, str], timeout: float | None = None) -> Any:
-    """`options` must hold a `protocol_whitelist`."""
-    options = {"format_whitelist": SELF_CONTAINED, "max_pixels": str(2 * MAX_PIXELS), **options}
+def open_container(address: str, options: dict[str, str], timeout: float | None = None) -> InputContainer:
+    """Open a file or stream with FFmpeg. `options` must hold a `protocol_whitelist`, and `timeout` is in seconds."""
+    options = {"format_whitelist": _SELF_CONTAINED_FORMATS, "max_pixels": str(2 * MAX_PIXELS), **options}
     try:
         return av.open(address, options=dict(options), timeout=timeout)
     except UnicodeDecodeError:  # older versions of PyAV insist on titles in UTF-8
         return av.open(address, options=options, timeout=timeout, metadata_errors="replace")  # type: ignore[call-overload]
 
 
-def video_stream(container: Any, name: str) -> Any:
-    """The container's main video. If there is none to decode, the container is closed."""
+def video_stream(container: InputContainer, name: str) -> av.VideoStream:
+    """Return the container's main video stream. If there is none that can be decoded, close it and raise."""
     try:
         stream = container.streams.best("video")
-        if stream is None or stream.codec_context is None:
-            raise DiffdetError(f"cannot open {name}, which holds no video that FFmpeg decodes; replace it")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            raise DiffdetError(f"cannot open {name}, which holds no video that FFmpeg decodes; use H.264, for example")
         check_size(name, stream.codec_context.width, stream.codec_context.height)
     except DiffdetError:
         container.close()
@@ -39,11 +39,12 @@ def video_stream(container: Any, name: str) -> Any:
     return stream
 
 
-def rate_of(stream: Any) -> float:
+def frame_rate(stream: av.VideoStream) -> float:
     return plausible_rate(float(stream.average_rate or stream.guessed_rate or 0))
 
 
-def samples_of(frame: Any) -> np.ndarray:
+def frame_samples(frame: av.VideoFrame) -> np.ndarray:
+    """Return a frame as an upright array: 8-bit RGB, or for deeper video, grey (h, w) or 16-bit RGB."""
     bits = max(component.bits for component in frame.format.components)
     if bits > 8 and frame.format.name.startswith("gray"):
         samples = frame.to_ndarray()

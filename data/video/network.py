@@ -1,6 +1,6 @@
-"""RTSP, HTTP and UDP streams, through PyAV.
+"""Read RTSP, HTTP and UDP streams with PyAV.
 
-FFmpeg's errors quote the whole address, so none of them is chained to ours.
+FFmpeg's errors quote the whole address with its password, so none of them is chained to ours.
 """
 
 import functools
@@ -9,13 +9,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import av
+from av.container import InputContainer
 
-from ...errors import DiffdetError
+from ...errors import DiffdetError, plural
 from ..addresses import checked_scheme, public_name
-from .decoding import open_container, rate_of, samples_of, video_stream
+from .decoding import frame_rate, frame_samples, open_container, video_stream
 from .feed import Capture, Feed, check_size
 from .file import RecordedFeed
 
@@ -27,16 +27,16 @@ _OPTIONS = {
     "udp": {"protocol_whitelist": "udp", "overrun_nonfatal": "1"},
 }
 _PROBE_MICROSECONDS = 500_000  # FFmpeg would otherwise listen for 5 seconds before the first frame
-_SILENCE = 10.0  # seconds without data, after which a connection counts as lost
+_SILENCE_SECONDS = 10.0  # a connection without data for this long counts as lost
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0  # seconds before connecting again; the pause doubles
-_STEADY = 10.0  # seconds of frames, after which a connection has earned a fresh count of attempts
+_STEADY_SECONDS = 10.0  # frames for this long reset the count of attempts
 
 
-def _connect(address: str) -> Any:
+def _connect(address: str) -> InputContainer:
     scheme = checked_scheme(address)
     options = {**_OPTIONS[scheme], "analyzeduration": str(_PROBE_MICROSECONDS)}
     try:
-        return open_container(scheme + address[len(scheme) :], options, _SILENCE)
+        return open_container(scheme + address[len(scheme) :], options, _SILENCE_SECONDS)
     except av.FFmpegError as error:
         cause = "no answer" if isinstance(error, av.ExitError) else error.strerror
         raise DiffdetError(
@@ -46,6 +46,7 @@ def _connect(address: str) -> Any:
 
 
 def open_address(address: str, reconnects: int) -> Feed:
+    """Open an address as a live stream, or as a recording if it is a file on a web server."""
     container = _connect(address)
     if (container.size or 0) > 0 and container.duration:  # a file on a web server, which waits for its reader
         return RecordedFeed(public_name(address), container)
@@ -53,41 +54,41 @@ def open_address(address: str, reconnects: int) -> Feed:
 
 
 class NetworkFeed:
-    """Frames as they arrive. A lost connection is made again, up to `reconnects` times in a row."""
+    """Yields frames as they arrive. It tries to restore a lost connection up to `reconnects` times in a row."""
 
     frames: int | None = None
     live = True
 
-    def __init__(self, address: str, container: Any, reconnects: int) -> None:
+    def __init__(self, address: str, container: InputContainer, reconnects: int) -> None:
         self._address, self._name, self._reconnects = address, public_name(address), reconnects
         self._stopping = threading.Event()
-        self._use(container)
-        self.rate = rate_of(self._stream)
+        self._set_container(container)
+        self.rate = frame_rate(self._stream)
 
-    def _use(self, container: Any) -> None:
+    def _set_container(self, container: InputContainer) -> None:
         self._container, self._stream = container, video_stream(container, self._name)
-        self._stream.codec_context.thread_type = "SLICE"  # with a thread for each frame, each would hold one back
+        self._stream.codec_context.thread_type = "SLICE"  # frame threads would each delay the output by a frame
 
-    def _until_lost(self) -> Iterator[Capture]:
+    def _frames_until_lost(self) -> Iterator[Capture]:
         with suppress(av.FFmpegError):
             for packet in self._container.demux(self._stream):
                 if self._stopping.is_set():
                     return
                 try:
                     frames = packet.decode()
-                except av.FFmpegError:  # packets were lost, and the next key frame mends that
+                except av.FFmpegError:  # packets were lost, and decoding recovers at the next key frame
                     continue
                 for frame in frames:
                     if not frame.is_corrupt:
                         check_size(self._name, frame.width, frame.height)
-                        yield Capture(time.monotonic(), functools.partial(samples_of, frame))
+                        yield Capture(time.monotonic(), functools.partial(frame_samples, frame))
 
     def __iter__(self) -> Iterator[Capture]:
         attempts = 0
         while True:
             connected = time.monotonic()
-            for capture in self._until_lost():
-                if capture.seconds > connected + _STEADY:
+            for capture in self._frames_until_lost():
+                if capture.seconds > connected + _STEADY_SECONDS:
                     attempts = 0
                 yield capture
             self._container.close()
@@ -96,16 +97,18 @@ class NetworkFeed:
                 return
 
     def _reconnect(self, attempts: int) -> int:
-        """Returns how many attempts have now been made in a row."""
+        """Try to connect again until it succeeds, and return how many attempts have now been made in a row."""
         while not self._stopping.is_set():
             if attempts == self._reconnects:
-                raise DiffdetError(f"lost {self._name}, after {attempts} attempts to reconnect; check the network")
+                raise DiffdetError(
+                    f"lost {self._name}, after {plural(attempts, 'attempt')} to reconnect; check the network"
+                )
             pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(attempts, 16))
             attempts += 1
             log.warning("lost %s; reconnecting, attempt %d of %d", self._name, attempts, self._reconnects)
             if not self._stopping.wait(pause):
                 with suppress(DiffdetError):
-                    self._use(_connect(self._address))
+                    self._set_container(_connect(self._address))
                     break
         return attempts
 

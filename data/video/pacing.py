@@ -1,4 +1,4 @@
-"""Which of a feed's frames are given out: every n-th of a recording, and the newest of a live source."""
+"""Choose which of a feed's frames to use: every n-th of a recording, and the newest of a live source."""
 
 import itertools
 import threading
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from .feed import Capture, Feed
 
-_CLOSING_SECONDS = 2.0  # a reader that waits on a silent network closes its feed by itself, later
+_CLOSING_SECONDS = 2.0  # `close` waits this long; a reader that is stuck on a silent network closes its feed later
 
 
 class EveryFrame:
-    """Every `stride`-th frame, with its number."""
+    """Yields every `stride`-th frame with its number."""
 
     dropped = 0
 
@@ -25,9 +25,9 @@ class EveryFrame:
 
 
 class NewestFrame:
-    """The newest frame with its number, once it is at least `stride` after the last one given.
+    """Yields the newest frame with its number, once that is at least `stride` more than the last one yielded.
 
-    A thread reads all the time and keeps one frame, so no queue can build up in the driver or the network.
+    A thread reads all the time and keeps only one frame, so no queue can build up in the driver or the network.
     """
 
     def __init__(self, feed: Feed, stride: int) -> None:
@@ -52,9 +52,10 @@ class NewestFrame:
             with self._changed:
                 self._ended = True
                 self._changed.notify()
-            self._feed.close()  # here, since no library allows it while another thread reads
+            self._feed.close()  # in this thread, since no library allows closing while another thread reads
 
     def _wait_for(self, number: int) -> tuple[int, Capture] | None:
+        """Wait for a frame with at least this number, and return the newest. Return None if the feed ends first."""
         with self._changed:
             while self._newest is None or self._newest[0] < number:
                 if self._ended:
@@ -64,14 +65,15 @@ class NewestFrame:
 
     def __iter__(self) -> Iterator[tuple[int, Capture]]:
         due = 0
-        while (newest := self._wait_for(due)) is not None:
-            self.dropped += newest[0] - due
-            due = newest[0] + self._stride
-            yield newest
+        while newest := self._wait_for(due):
+            number, capture = newest
+            self.dropped += number - due
+            due = number + self._stride
+            yield number, capture
         if self._error:
             raise self._error
 
     def close(self) -> None:
         self._feed.interrupt()
-        if self._reader is not threading.current_thread():  # the garbage collector may call this from any
+        if self._reader is not threading.current_thread():  # the garbage collector may call this in any thread
             self._reader.join(_CLOSING_SECONDS)

@@ -1,10 +1,11 @@
 import cv2
 import numpy as np
 import pytest
-from diffdet import DiffdetError
+from diffdet import DiffdetError, Video
 from diffdet.data import images
 from diffdet.data.files import atomic_output
 from diffdet.data.levels import ReadOptions
+from diffdet.data.video import video_writer
 from PIL import Image
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
@@ -20,11 +21,9 @@ def test_every_8_bit_mode_becomes_rgb(tmp_path, mode):
 def test_exif_rotation_is_applied(tmp_path, suffix):
     exif = Image.Exif()
     exif[0x0112] = 6
-    Image.fromarray(GREY).save(
-        path := tmp_path / f"a{suffix}",
-        exif=exif,
-        **{".jpg": {"quality": 100}, ".webp": {"lossless": True}}.get(suffix, {}),
-    )
+    path = tmp_path / f"a{suffix}"
+    lossless = {".jpg": {"quality": 100}, ".webp": {"lossless": True}}.get(suffix, {})
+    Image.fromarray(GREY).save(path, exif=exif, **lossless)
     assert images.open_image(path).shape == (6, 4, 3)
     np.testing.assert_allclose(images.read_image(path)[..., 0], np.rot90(GREY, -1), atol=2)
 
@@ -33,7 +32,8 @@ def test_exif_rotation_is_applied(tmp_path, suffix):
 @pytest.mark.parametrize(("suffix", "colour"), [(".png", False), (".png", True), (".tif", False), (".tif", True)])
 def test_deep_images_fill_the_range_whatever_bits_they_use(tmp_path, bits, suffix, colour):
     rgb = np.random.default_rng(0).integers(0, 256, (64, 96, 3 if colour else 1))
-    cv2.imwrite(str(path := tmp_path / f"a{suffix}"), (rgb[..., ::-1] << bits - 8).astype(np.uint16))
+    path = tmp_path / f"a{suffix}"
+    cv2.imwrite(str(path), (rgb[..., ::-1] << bits - 8).astype(np.uint16))
     np.testing.assert_array_equal(images.read_image(path), np.broadcast_to(rgb, (64, 96, 3)))
 
 
@@ -61,11 +61,33 @@ def test_transparent_pixels_are_no_data(tmp_path):
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".jpg"])
 @pytest.mark.parametrize("damage", ["empty", "truncated", "text", "vrt"])
 def test_a_bad_file_is_refused_by_name(tmp_path, suffix, damage):
-    Image.fromarray(np.random.default_rng(0).integers(0, 255, (99, 99), np.uint8)).save(path := tmp_path / f"a{suffix}")
+    path = tmp_path / f"a{suffix}"
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (99, 99), np.uint8)).save(path)
     contents = {"empty": b"", "truncated": path.read_bytes()[:2000], "text": b"hello", "vrt": b"<VRTDataset/>"}
     path.write_bytes(contents[damage])
     with pytest.raises(DiffdetError, match=f"a{suffix}"):
         images.read_image(path)
+
+
+@pytest.mark.parametrize("name", ["PDF", "GIF", "HEIC", "video"])
+def test_a_valid_file_of_another_format_is_named_and_not_called_damaged(tmp_path, name):
+    path = tmp_path / "a.jpg"
+    if name == "video":
+        with video_writer(path, 10) as add:
+            add(np.dstack([GREY] * 3))
+    elif name == "HEIC":
+        path.write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")  # only the first box
+    else:
+        Image.fromarray(GREY).save(path, name)
+    with pytest.raises(DiffdetError, match=f"a.jpg is a {name}") as error:
+        images.read_image(path)
+    assert not any(word in str(error.value) for word in ("damaged", "repair", "replace"))
+
+
+def test_a_document_given_as_a_video_is_named(tmp_path):
+    Image.new("1", (8, 8)).save(tmp_path / "a.mp4", "PDF")
+    with pytest.raises(DiffdetError, match="it is a PDF document"):
+        Video(tmp_path / "a.mp4")
 
 
 def test_content_counts_and_not_the_suffix(tmp_path):

@@ -40,8 +40,8 @@ def assert_alike(image, wanted, within):
 @pytest.mark.parametrize("unit", [lambda x: x, lambda x: x / np.float32(40) - 200], ids=["counts", "frost"])
 def test_a_blemish_does_not_set_the_levels(names, unit):
     frame, intact = THERMAL.copy(), np.ones(THERMAL.shape, bool)
-    for place, value in map(BLEMISHES.get, names):
-        frame[place], intact[place] = value, False
+    for region, value in map(BLEMISHES.get, names):
+        frame[region], intact[region] = value, False
     image, wanted = as_rgb(unit(frame)), as_rgb(np.ma.array(THERMAL, mask=~intact))
     assert image.levels.encoding == "linear" and wanted[intact].std() > 30
     assert_alike(image[intact], wanted[intact], 2)
@@ -148,6 +148,6 @@ def test_the_field_files_give_the_clean_files_objects(shared, clean, others):
     # Each file is read at the default score. What barely passes it in the clean one is a toss of a coin.
     wanted = detector(path, score=detector.settings().score + 0.1)
     assert len(wanted) >= 2
-    for found in detector([path.parent / name for name in others]):
-        overlaps = iou(wanted.boxes, found.boxes) * (wanted.labels[:, None] == found.labels)
+    for detections in detector([path.parent / name for name in others]):
+        overlaps = iou(wanted.boxes, detections.boxes) * (wanted.labels[:, None] == detections.labels)
         assert overlaps.max(1).min() > 0.5

@@ -45,7 +45,8 @@ def test_tagged_colours_and_palettes_are_followed(tmp_path):
 
 
 def test_jpeg_2000_is_read_by_window_and_refused_if_cut_short(tmp_path):
-    Image.fromarray(NOISE[..., 0]).save(path := tmp_path / "a.jp2", tile_size=(128, 128))
+    path = tmp_path / "a.jp2"
+    Image.fromarray(NOISE[..., 0]).save(path, tile_size=(128, 128))
     np.testing.assert_allclose(
         open_image(path)[50:200, 100:400][..., 1], NOISE[50:200, 100:400, 0] * 255.0 / 4000, atol=1
     )
@@ -70,8 +71,8 @@ def test_a_truncated_or_absurd_scene_is_refused_on_opening(tmp_path):
 
 def assert_placed(path, to_pixels):
     boxes = random_boxes(np.random.default_rng(0), 50, extent=700)
-    found = Detections(boxes, np.ones(50, np.float32), np.zeros(50, int), ("ship",))
-    for feature, outline in zip(geojson(path, found)["features"], found.corners, strict=True):
+    detections = Detections(boxes, np.ones(50, np.float32), np.zeros(50, int), ("ship",))
+    for feature, outline in zip(geojson(path, detections)["features"], detections.corners, strict=True):
         ring = np.array(feature["geometry"]["coordinates"][0])
         assert (ring[0] == ring[4]).all() and np.linalg.det(np.diff(ring[:3], axis=0)) > 0
         assert np.linalg.norm(to_pixels(*ring[:4].T)[:, None] - outline, axis=2).min(0).max() < 0.01
@@ -82,7 +83,8 @@ def test_geojson_agrees_with_rasterio(shared, name):
     from rasterio.transform import rowcol
     from rasterio.warp import transform
 
-    with rasterio.open(path := shared / "data" / "formats" / "tiff" / name) as file:
+    path = shared / "data" / "formats" / "tiff" / name
+    with rasterio.open(path) as file:
         assert read_image(path).std() > 10
         assert_placed(
             path,

@@ -23,12 +23,12 @@ def detections(boxes, labels):
 @pytest.mark.parametrize("period", [0.04, 3])
 def test_a_turning_object_whose_class_flickers_is_one_track_at_any_rate(period):
     tracker, angles = Tracker(), np.arange(0, 7, 0.2)
-    found = [
+    tracked = [
         tracker.update(detections([100 + 3 * n, 100, 40, 20, angle], [n % 4 == 0]), BLANK, n * period)[0]
         for n, angle in enumerate(angles)
     ]
-    assert {one.id for one in found} == {0} and tracker.counts == {"car": 1}
-    np.testing.assert_allclose([one.box[4] for one in found], angles, atol=1e-5)
+    assert {detection.id for detection in tracked} == {0} and tracker.counts == {"car": 1}
+    np.testing.assert_allclose([detection.box[4] for detection in tracked], angles, atol=1e-5)
 
 
 def test_a_glimpse_has_no_id_a_short_gap_keeps_one_and_ended_tracks_still_count():
@@ -46,7 +46,7 @@ def test_a_glimpse_has_no_id_a_short_gap_keeps_one_and_ended_tracks_still_count(
 def test_panning_over_a_still_frame_gives_each_car_one_id(cli, shared, tmp_path):
     """The camera swings to and fro by up to 25 pixels a frame, and cars enter and leave the view."""
     samples = read_dataset(shared / "data/hit_uav/train")
-    sample = max(samples, key=lambda own: list(own.names).count("car"))
+    sample = max(samples, key=lambda candidate: list(candidate.names).count("car"))
     image, cars = read_image(sample.image), sample.boxes[np.array(sample.names) == "car"]
     offsets = [(round(128 - 128 * math.cos(n / 5)), 4 * n) for n in range(24)]
     with video_writer(tmp_path / "pan.mp4", 10) as add:
