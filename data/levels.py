@@ -60,6 +60,10 @@ class ReadOptions:
             raise DiffdetError(f"{subject} has no band {max(self.bands)}; choose bands from 1 to {count}")
         return [band - 1 for band in self.bands]
 
+    def keeps_samples(self, dtype: np.dtype) -> bool:
+        """Return whether samples of this type stay as they are, instead of being stretched between levels."""
+        return not self.levels and dtype == np.uint8 and self.encoding in (None, "linear")
+
     def levels_of(
         self,
         read_window: Callable[[Window], np.ndarray],
@@ -75,7 +79,7 @@ class ReadOptions:
         """
         if self.levels:
             return Levels(self.levels[0], self.levels[1], self.encoding or "linear", scale)
-        if dtype == np.uint8 and self.encoding in (None, "linear"):
+        if self.keeps_samples(dtype):
             return None
         # A complex sample's magnitude is an amplitude, and plain 16-bit counts have too little range for power.
         linear = dtype.kind == "c" or (dtype == np.uint16 and (scale, offset) == (1, 0))
@@ -111,16 +115,16 @@ class SteadyLevels:
         self._frames = 0
 
     def _measure(self, samples: np.ndarray) -> Levels | None:
-        read_options = (
-            replace(self._read_options, encoding=self._current.encoding) if self._current else self._read_options
-        )
+        read_options = self._read_options
+        if self._current:  # the encoding is recognised only once
+            read_options = replace(read_options, encoding=self._current.encoding)
         return read_options.levels_of(samples.__getitem__, samples.shape, samples.dtype)
 
     def update(self, samples: np.ndarray) -> Levels | None:
         """Return the levels for the next frame's samples (h, w, bands), or None if 8-bit samples stay as they are."""
         current = self._current
         subsample = samples[::8, ::8]
-        if self._read_options.levels or (samples.dtype == np.uint8 and self._read_options.encoding in (None, "linear")):
+        if self._read_options.levels or self._read_options.keeps_samples(samples.dtype):
             return self._measure(samples)
         if subsample.min() == subsample.max():  # a closed shutter says nothing about the scene
             return current or self._measure(samples)

@@ -163,9 +163,8 @@ def _bad_line_mask(samples: np.ndarray, values: np.ndarray) -> np.ndarray:
     low, high = _percentiles(body, 5, 95)
     valid = (samples >= body[0]) & (samples <= body[-1])
     outliers = valid & ((samples < low - (high - low)) | (samples > high + (high - low)))
-    rows, columns = (
-        np.count_nonzero(outliers, axes) > _BAD_LINE * np.count_nonzero(valid, axes) for axes in ((1, 2), (0, 2))
-    )
+    rows = np.count_nonzero(outliers, (1, 2)) > _BAD_LINE * np.count_nonzero(valid, (1, 2))
+    columns = np.count_nonzero(outliers, (0, 2)) > _BAD_LINE * np.count_nonzero(valid, (0, 2))
     # A ship that is long against a small image also fills lines, but many of them.
     rows &= rows.sum() <= max(4, len(rows) // 100)
     columns &= columns.sum() <= max(4, len(columns) // 100)

@@ -94,7 +94,7 @@ class ResultFolder:
         self._owned_files = OwnedFiles("detect", folder / _FINISHED / "written")
         self._pooled = PooledFiles(folder, classes, coco, self._owned_files)
         self._pooled_formats = sorted(set(formats) & set(POOLED_FORMATS))
-        # The journal's entries start in `_other_entries`. `_plan` moves those of this run's inputs to the second.
+        # The journal's entries start in `_other_entries`. `_plan` moves this run's to `_earlier_entries`.
         self._other_entries = journal.entries()
         self._earlier_entries: dict[Path, Entry] = {}
         self._entries = self._plan(inputs, _hash((settings, sorted(formats))))
@@ -166,7 +166,7 @@ class ResultFolder:
         return sorted((entry for entry in entries if format_name in entry.pooled), key=lambda entry: Path(entry.source))
 
     def _check_targets(self) -> None:
-        """Refuse the run if it would overwrite another's file or mix classes, and remove stale drafts."""
+        """Refuse the run if it would overwrite a file that it did not write or mix classes, and remove stale drafts."""
         if "geojson" in self._formats:
             require("the format geojson", "geo")
         targets = []

@@ -27,8 +27,8 @@ def _unknown_format_error(path: Path) -> DiffdetError:
     description, readable = recognise_format(path), "BMP, JPEG, JPEG 2000, PNG, TIFF or WebP"
     if description == VIDEO:
         return DiffdetError(
-            f"{path} is a video, not an image; 'diffdet detect' reads it if it has a video's suffix, such as .mp4, "
-            "and in Python, diffdet.Video does"
+            f"{path} is a video, not an image; for 'diffdet detect', give it a video's suffix, such as .mp4; "
+            "in Python, open it with diffdet.Video"
         )
     if description:
         return DiffdetError(f"{path} is {description}, which diffdet does not read; convert it to {readable}")

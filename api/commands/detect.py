@@ -36,7 +36,7 @@ def configure(parser: ArgumentParser) -> None:
         nargs="+",
         type=options.several(options.one_of(_FORMATS)),
         help=f"the files to write to --out, any of {', '.join(_FORMATS)} (default: json picture); "
-        "without --out, csv is printed",
+        "csv also works without --out, and is then printed",
     )
     add(
         "--coco-ids",

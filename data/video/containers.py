@@ -109,8 +109,8 @@ def _mxf_is_cut(file: BinaryIO, size: int) -> bool:
 
 def _asf_is_cut(file: BinaryIO, size: int) -> bool:
     """Compare the file's size with the one in its header."""
-    _, marker_found, rest = file.read(1 << 16).partition(_ASF_FILE_PROPERTIES)
-    if not marker_found or len(rest) < 68:
+    _, properties_id, rest = file.read(1 << 16).partition(_ASF_FILE_PROPERTIES)
+    if not properties_id or len(rest) < 68:
         return False
     stated, flags = struct.unpack_from("<24xQ32xI", rest)
     return not flags & 1 and stated > size  # a broadcast states no size

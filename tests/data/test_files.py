@@ -48,8 +48,8 @@ def test_the_empty_file_of_mktemp_is_filled(tmp_path):
 
 def test_drafts_of_a_killed_run_are_removed_and_those_in_use_are_not(tmp_path):
     code = (
-        "import os, pathlib, sys; from diffdet.data.files import staged\n"
-        "with staged(pathlib.Path(sys.argv[1])) as draft: draft.write_text('half'); os.kill(os.getpid(), 9)"
+        "import os, pathlib, sys; from diffdet.data.files import atomic_output\n"
+        "with atomic_output(pathlib.Path(sys.argv[1])) as draft: draft.write_text('half'); os.kill(os.getpid(), 9)"
     )
     with atomic_output(tmp_path / "busy") as draft:
         draft.write_text("whole")
