@@ -65,7 +65,7 @@ def test_a_wheel_works_from_another_folder_without_torch(light, tmp_path):
     assert [Requirement(requires).marker.evaluate({"platform_release": name}) for name in kernels] == [False, True]
 
     assert "11 of 11 ships" in run_here(home / "bin/diffdet", "demo")
-    assert (tmp_path / "demo" / "report.html").exists()
+    assert (tmp_path / "demo" / "report.html").exists() and (tmp_path / "demo" / "steps.gif").exists()
     assert "INT8" in run_here(
         home / "bin/diffdet", "calibrate", "--images", write_dataset(tmp_path / "set", 8, 128) / "images"
     )

@@ -20,12 +20,20 @@ _FONT, _FONT_SCALE, _LINE = cv2.FONT_HERSHEY_SIMPLEX, 0.5, 16  # the height of a
 _SUBPIXEL_BITS = 4
 
 
+def draw_outlines(
+    canvas: np.ndarray, outlines: np.ndarray, colour: tuple[int, ...], weight: int, smooth: bool = True
+) -> None:
+    """Draw closed outlines (n, 4, 2), in pixels, at subpixel positions. `smooth` antialiases them."""
+    points = np.round((outlines - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
+    cv2.polylines(canvas, list(points), True, colour, weight, cv2.LINE_AA if smooth else cv2.LINE_8, _SUBPIXEL_BITS)
+
+
 def _window(image: ImageMistakes, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the origin and the size, both x and y, of the part to show: all, or a scene's most mistaken square."""
+    """Return the origin and the size, both x and y, of the part to show: all, or a scene's worst square."""
     size = np.array(shape[1::-1])
     if size.max() <= _LARGEST_WHOLE:
         return np.zeros(2, int), size
-    centres = np.vstack([image.sample.boxes[image.missed, :2], image.found.boxes[image.false_alarms, :2]])
+    centres = np.vstack([image.sample.boxes[image.missed, :2], image.detections.boxes[image.false_alarms, :2]])
     cells, counts = np.unique(centres // _SIDE, axis=0, return_counts=True)
     window = np.minimum(size, _SIDE)
     return np.clip(cells[counts.argmax()] * _SIDE, 0, size - window).astype(int), window
@@ -45,7 +53,7 @@ def _write(canvas: np.ndarray, captioned: np.ndarray, text: str, corner: np.ndar
 
 def draw(image: ImageMistakes, read_options: ReadOptions) -> tuple[bytes, str]:
     """Return a JPEG picture of an image that has mistakes, and its caption."""
-    sample, found = image.sample, image.found
+    sample, detections = image.sample, image.detections
     scene = open_image(sample.image, read_options)
     origin, size = _window(image, scene.shape)
     (left, top), (right, bottom) = origin.tolist(), (origin + size).tolist()
@@ -55,10 +63,10 @@ def draw(image: ImageMistakes, read_options: ReadOptions) -> tuple[bytes, str]:
         np.maximum(1, np.round(size * zoom)).astype(int).tolist(),
         interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR,
     )
-    labelled, detected = ((corners(boxes) - origin) * zoom for boxes in (sample.boxes, found.boxes))
+    labelled, detected = ((corners(boxes) - origin) * zoom for boxes in (sample.boxes, detections.boxes))
     # A false alarm's name goes above it and a missed object's below, as the two often coincide.
     captioned = np.zeros(canvas.shape[:2], bool)
-    for alarm, outline in zip(found[image.false_alarms], detected[image.false_alarms], strict=True):
+    for alarm, outline in zip(detections[image.false_alarms], detected[image.false_alarms], strict=True):
         _write(canvas, captioned, f"{alarm.name} {alarm.score:.2f}", outline.min(0) - [0, _LINE + 2], _RED)
     for index in np.flatnonzero(image.missed):
         below = np.array([labelled[index, :, 0].min(), labelled[index, :, 1].max() + 2])
@@ -72,8 +80,7 @@ def draw(image: ImageMistakes, read_options: ReadOptions) -> tuple[bytes, str]:
         (detected[image.false_alarms], _RED, 2),
     )
     for outlines, colour, weight in layers:
-        points = np.round((outlines - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
-        cv2.polylines(canvas, list(points), True, colour, weight, cv2.LINE_AA, _SUBPIXEL_BITS)
+        draw_outlines(canvas, outlines, colour, weight)
 
     caption = f"{sample.image.name}: {image.missed.sum()} of {image.scored.sum()} objects missed"
     caption += f"; false alarms: {image.false_alarms.sum()}"

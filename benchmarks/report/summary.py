@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...errors import plural
 from ..accuracy import METRICS
 from ..bootstrap import MIN_IMAGES, RESAMPLES, Interval
 from ..tables import Table
@@ -17,7 +18,7 @@ def count_steps(steps: int) -> str:
 
 
 def baseline_words(sweep: Sweep) -> str:
-    """What gains are measured from: "one step", unless the sweep leaves that out."""
+    """Return what gains are measured from: "one step", unless the sweep leaves that out."""
     baselines = filter(None, map(sweep.baseline, sweep.points))
     return count_steps(next((point.setting.steps for point in baselines if point.setting), 1))
 
@@ -28,7 +29,8 @@ def label(sweep: Sweep, point: Point) -> str:
     return f"{point.method.name} {point.setting}" if len(sweep.methods) > 1 else str(point.setting)
 
 
-def _verdict(sweep: Sweep, difference: Interval) -> str:
+def verdict(sweep: Sweep, difference: Interval) -> str:
+    """Say in a few words whether a paired difference is real."""
     if not sweep.has_enough_images:
         return "too few images"
     if not sweep.is_real(difference):
@@ -53,7 +55,7 @@ def _best_sentence(sweep: Sweep, method: Method | None) -> str:
 
 
 def _steps_sentence(sweep: Sweep, method: Method) -> str | None:
-    """Judge one comparison that was chosen beforehand, since the largest of many gains would flatter the steps."""
+    """Compare the most steps and boxes with one step. Picking the largest of many gains would flatter the steps."""
     settings = [(point.setting, point) for point in sweep.ranked(method) if point.setting]
     precision = next(p.setting.precision for p in sweep.points if p.setting and p.method is method and not p.advice)
     setting, point = max(
@@ -64,12 +66,12 @@ def _steps_sentence(sweep: Sweep, method: Method) -> str | None:
     if gain is None:
         return None
     name = f"{method.name}: " if len(sweep.methods) > 1 else ""
-    change = f"{METRICS[sweep.metric]} {gain:+.2f}, {_verdict(sweep, gain)}"
+    change = f"{METRICS[sweep.metric]} {gain:+.2f}, {verdict(sweep, gain)}"
     return f"{name}{setting.steps} steps against {baseline_words(sweep)}, with {setting.boxes} boxes: {change}."
 
 
 def answers(sweep: Sweep) -> list[str]:
-    """The best setting, and whether more steps help each model."""
+    """Return sentences on the best setting, and on whether more steps help each model."""
     sentences = [_best_sentence(sweep, None), *(_steps_sentence(sweep, model) for model in sweep.models)]
     return [sentence for sentence in sentences if sentence]
 
@@ -86,34 +88,34 @@ def _differences(method: Method, first: Method) -> list[str]:
 
 
 def warnings(sweep: Sweep) -> list[str]:
-    """All that a reader must know before comparing the figures."""
-    first, found = sweep.methods[0], []
+    """Return all that a reader must know before comparing the figures."""
+    first, sentences = sweep.methods[0], []
     for method in sweep.methods[1:]:
         if not method.is_like(first):
             reasons = "; ".join(_differences(method, first))
-            found.append(f"{method.name} is not like for like with {first.name}, and is ranked apart: {reasons}.")
+            sentences.append(f"{method.name} is not like for like with {first.name}, and is ranked apart: {reasons}.")
         if not method.backend:
-            found.append(f"{method.name}'s latency was given, not measured here, so it is never named best.")
+            sentences.append(f"{method.name}'s latency was given, not measured here, so it is never named best.")
         elif (method.backend, method.timed_on) != (first.backend, first.timed_on):
             other, firsts = (f"{one.name} was timed with {one.backend} on {one.timed_on}" for one in (method, first))
-            found.append(f"{other}, but {firsts}.")
+            sentences.append(f"{other}, but {firsts}.")
     if not sweep.has_enough_images:
-        found.append(
+        sentences.append(
             f"With fewer than {MIN_IMAGES} images the intervals mean little, so the highest mean is named best."
         )
     timed = [point.latency for point in sweep.points if point.setting]
     unstable = sum(not latency.stable for latency in timed)
     if unstable:
-        found.append(
+        sentences.append(
             f"{unstable} of {len(timed)} median latencies had not settled to within {STABLE_WITHIN:.1%} when time ran "
             "out; raise --seconds, or use a quieter machine."
         )
-    found += dict.fromkeys(f"Note that {point.advice}." for point in sweep.points if point.advice)
+    sentences += dict.fromkeys(f"Note that {point.advice}." for point in sweep.points if point.advice)
     for model in sweep.models:
         if model.unknown:
             counts = ", ".join(f"{name} ({count})" for name, count in model.unknown.items())
-            found.append(f"Objects not scored, as {model.name} lacks their class: {counts}.")
-    return found
+            sentences.append(f"Objects not scored, as {model.name} lacks their class: {counts}.")
+    return sentences
 
 
 def _setting_cells(point: Point) -> list[str]:
@@ -158,7 +160,7 @@ def gains_table(sweep: Sweep) -> Table:
             slowdown = f"{point.latency.median / baseline.latency.median:.2f}x"
             cells[point] = [
                 *(f"{gain:+.2f}" for gain in gains.values()),
-                _verdict(sweep, gains[sweep.metric]),
+                verdict(sweep, gains[sweep.metric]),
                 slowdown,
             ]
     heading = [*METRICS.values(), f"{METRICS[sweep.metric]} is", "Latency"]
@@ -170,7 +172,7 @@ def gains_table(sweep: Sweep) -> Table:
 
 
 def detectors_table(sweep: Sweep) -> Table:
-    """Each model's best setting and each set of result files, against the best of all."""
+    """Tabulate each model's best setting and each set of result files, against the best of all."""
     overall, cells = sweep.best(), {}
     for method in sweep.methods:
         point = sweep.best(method) if method.backend else sweep.ranked(method)[0]
@@ -180,7 +182,7 @@ def detectors_table(sweep: Sweep) -> Table:
             against = ["", "best" if overall else ""]
         elif method.is_like(overall.method):
             difference = point.minus(overall, sweep.metric)
-            against = [f"{difference:+.2f}", _verdict(sweep, difference)]
+            against = [f"{difference:+.2f}", verdict(sweep, difference)]
         else:
             against = ["", "not like for like"]
         cells[point] = [*_accuracy_cells(point), _latency_cells(point)[0], *against]
@@ -197,10 +199,10 @@ def classes_table(sweep: Sweep, point: Point) -> Table:
 
 
 def tables(sweep: Sweep) -> list[Table]:
-    """The report's main tables, without those that would be empty."""
-    found = [detectors_table(sweep)] if len(sweep.methods) > 1 else []
-    found += [gains_table(sweep), settings_table(sweep, "Every setting", sweep.points)]
-    return [table for table in found if table.rows]
+    """Return the report's main tables, without those that would be empty."""
+    candidates = [detectors_table(sweep)] if len(sweep.methods) > 1 else []
+    candidates += [gains_table(sweep), settings_table(sweep, "Every setting", sweep.points)]
+    return [table for table in candidates if table.rows]
 
 
 def _describe(method: Method) -> str:
@@ -212,13 +214,13 @@ def _describe(method: Method) -> str:
 
 
 def facts(sweep: Sweep) -> list[tuple[str, str]]:
-    """How the sweep was measured, as titles and values."""
+    """Return how the sweep was measured, as titles and values."""
     first, machine = sweep.methods[0], sweep.machine
     assert first.provenance
     upright_labels = 0 if first.upright else sweep.points[0].seeds[0].by_hulls
     rows = [
         *((method.name, _describe(method)) for method in sweep.methods),
-        ("Dataset and split", f"{sweep.dataset}: {sweep.images} images in {sweep.folder}"),
+        ("Dataset and split", f"{sweep.dataset}: {plural(sweep.images, 'image')} in {sweep.folder}"),
         ("AP rule", f"{sweep.rule}; exact IoU; difficult objects ignored; mAP is the mean over IoU 0.5 to 0.95"),
         ("Seeds", f"{', '.join(map(str, sweep.seeds))}; each figure is their mean"),
         ("Intervals", f"95%, by a paired bootstrap of {RESAMPLES} resamples over images and seeds"),
