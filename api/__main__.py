@@ -1,3 +1,5 @@
+"""Lets `python -m diffdet` run the command."""
+
 import sys
 
 from .cli import main

@@ -1,6 +1,7 @@
 """The `diffdet` command."""
 
 import argparse
+import difflib
 import io
 import logging
 import os
@@ -39,9 +40,12 @@ _COMMANDS_BY_JOB = {
     "make a model": {"train": train, "export": export},
     "deploy": {"calibrate": calibrate, "build": build, "verify": verify, "package": package},
 }
+_COMMANDS = {name: module for modules in _COMMANDS_BY_JOB.values() for name, module in modules.items()}
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises `DiffdetError` for a mistake, so that it is reported in one line like any other."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         # Before Python 3.14, argparse takes "-20,0" and "-1e3" for options. None of ours starts with a digit.
@@ -52,9 +56,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
-    """argparse's own would need the version looked up for every command."""
+    """Looks the version up only when it is asked for. argparse's "version" action needs it for every command."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> NoReturn:  # type: ignore[override]
         from . import __version__
 
         print(parser.prog, __version__)
@@ -62,11 +66,12 @@ class _Version(argparse.Action):
 
 
 def _command_list() -> str:
-    """argparse cannot group the commands in its help."""
+    """Return the commands grouped by job, which argparse cannot do in its help."""
     lines = []
     for job, modules in _COMMANDS_BY_JOB.items():
         lines += [f"{job}:", *(f"  {name:<11}{module.__doc__}" for name, module in modules.items()), ""]
-    return "\n".join([*lines, "'diffdet COMMAND --help' lists a command's options."])
+    lines.append("Start with 'diffdet demo'. 'diffdet COMMAND --help' lists a command's options.")
+    return "\n".join(lines)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -77,13 +82,26 @@ def build_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", help="one of those below")
-    for modules in _COMMANDS_BY_JOB.values():
-        for name, module in modules.items():
-            command = commands.add_parser(name, description=module.__doc__)
-            module.configure(command)
-            command.set_defaults(run=module.run)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", help="one of the commands below")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run, parser=command)
     return parser
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line that is not empty. A mistake in it points to the help that covers it."""
+    parser, name = build_parser(), words[0]
+    if name not in _COMMANDS and not name.startswith("-"):
+        similar = difflib.get_close_matches(name.lower(), _COMMANDS, n=1)
+        hint = f" (did you mean '{similar[0]}'?)" if similar else ""
+        parser.error(f"'{name}' is not a command{hint}")
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.command_line = shlex.join(["diffdet", *map(without_passwords, words)])
+    return args
 
 
 class _Terminated(KeyboardInterrupt):
@@ -91,7 +109,8 @@ class _Terminated(KeyboardInterrupt):
 
 
 @contextmanager
-def _stopping_cleanly() -> Iterator[None]:
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Raise `_Terminated` on SIGTERM inside the block. Only the main thread can handle signals."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -111,20 +130,23 @@ def _stopping_cleanly() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # diffdet names a bad file itself, in one line.
+    """Run the command in `argv`, by default the process's arguments, and return its exit code."""
+    words = sys.argv[1:] if argv is None else argv
+    if not words:
+        build_parser().print_help()
+        return 2
+    # Silence OpenCV, since diffdet reports a bad file itself, in one line.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
     logging.getLogger("trackers").setLevel(logging.ERROR)  # it warns at every frame that has little texture
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # for letters that the terminal's encoding lacks
     log, handler = logging.getLogger("diffdet"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        words = sys.argv[1:] if argv is None else argv
-        args = build_parser().parse_args(words)
-        args.command_line = shlex.join(["diffdet", *map(without_passwords, words)])
-        with _stopping_cleanly():
+        args = _parse(words)
+        with _sigterm_as_interrupt():
             return args.run(args) or 0
     except BrokenPipeError:
         return 141

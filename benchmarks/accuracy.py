@@ -12,7 +12,7 @@ from ..data.progress import progress
 from ..data.results import Detections
 from ..engine.detector import Detector
 from ..engine.sources import Source
-from ..errors import DiffdetError
+from ..errors import DiffdetError, plural
 from ..geometry.average_precision import FALSE_ALARM, HIT, IGNORED, assign, average_precision, nearest
 from ..geometry.boxes import from_xyxy, to_xyxy
 
@@ -21,11 +21,13 @@ METRICS = {"ap50": "AP50", "ap75": "AP75", "map": "mAP"}
 COLUMNS = {"ap50": slice(0, 1), "ap75": slice(5, 6), "map": slice(None)}  # the THRESHOLDS that each metric averages
 SCORES = tuple(step / 100 for step in range(1, 100))  # the score thresholds that are tried
 ALL_AREAS = (0, np.inf)
-_SMOOTHING = 0.04  # of a score: F1 on a few hundred objects is too jagged to take its very peak
+_SMOOTHING = 0.04  # in units of score; F1 on a few hundred objects is too jagged to take its raw peak
 
 
 @dataclass(frozen=True)
 class ClassAccuracy:
+    """The AP of one class, or the mean over classes, in percent."""
+
     objects: int
     ap50: float
     ap75: float
@@ -34,11 +36,11 @@ class ClassAccuracy:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """In percent. Classes without objects stay out of the mean."""
+    """The AP of each class that has objects, under one of `RULES`."""
 
     rule: str
     classes: dict[str, ClassAccuracy]
-    by_hulls: int = 0  # objects with upright labels, which the detections' upright hulls were matched with
+    by_hulls: int = 0  # how many labels are upright, and so were matched with the detections' upright hulls
 
     @property
     def mean(self) -> ClassAccuracy:
@@ -71,15 +73,15 @@ class Counts:
         return 2 * self.hits / max(1, self.objects + self.hits + self.false_alarms)
 
     def __str__(self) -> str:
-        found = f"{self.hits} of {self.objects} objects found"
-        return f"at the score {self.score:g}: {found}, {self.false_alarms} false alarms, F1 {self.f1:.3f}"
+        hits = f"{self.hits} of {plural(self.objects, 'object')} found"
+        return f"at the score {self.score:g}: {hits}, {plural(self.false_alarms, 'false alarm')}, F1 {self.f1:.3f}"
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "f1": self.f1}
 
 
 def table(accuracies: Sequence[Accuracy], titles: Sequence[str]) -> str:
-    """Results on one dataset, side by side."""
+    """Return a text table with several results on one dataset side by side."""
     columns = [[*accuracy.classes.values(), accuracy.mean] for accuracy in accuracies]
     names = [*accuracies[0].classes, "mean"]
     width = max(5, *map(len, names))
@@ -97,7 +99,7 @@ def table(accuracies: Sequence[Accuracy], titles: Sequence[str]) -> str:
 
 
 def unknown_classes(samples: Sequence[Sample], classes: tuple[str, ...]) -> dict[str, int]:
-    """Counts the labelled objects of classes that the model lacks. Refuses a dataset that has no others."""
+    """Count the labelled objects of each class that the model lacks. Refuse a dataset that has no other objects."""
     unknown: Counter[str] = Counter()
     scored = 0
     for sample in samples:
@@ -113,7 +115,7 @@ def unknown_classes(samples: Sequence[Sample], classes: tuple[str, ...]) -> dict
 
 
 def upright(samples: Sequence[Sample]) -> list[Sample]:
-    """The labels as an upright model should find them."""
+    """Return the samples with upright boxes, as a model without angles should detect them."""
     return [replace(sample.as_upright(), upright=np.zeros_like(sample.upright)) for sample in samples]
 
 
@@ -126,19 +128,19 @@ class Matches(NamedTuple):
     outcomes: np.ndarray  # (n, len(THRESHOLDS)): HIT, FALSE_ALARM or IGNORED
 
 
-def comparable_boxes(sample: Sample, found: Detections) -> tuple[np.ndarray, np.ndarray]:
+def comparable_boxes(sample: Sample, detections: Detections) -> tuple[np.ndarray, np.ndarray]:
     """Return the boxes of the detections and of the objects, as they are to be overlapped.
 
     An upright label says nothing of its object's angle, so in that image its class is compared by upright hulls.
     """
     if not sample.upright.any():
-        return found.boxes, sample.boxes
-    labels = sample.labels(found.classes)
+        return detections.boxes, sample.boxes
+    labels = sample.labels(detections.classes)
 
     def straighten(boxes: np.ndarray, box_labels: np.ndarray) -> np.ndarray:
         return np.where(np.isin(box_labels, labels[sample.upright])[:, None], from_xyxy(to_xyxy(boxes)), boxes)
 
-    return straighten(found.boxes, found.labels), straighten(sample.boxes, labels)
+    return straighten(detections.boxes, detections.labels), straighten(sample.boxes, labels)
 
 
 class ImageMatch(NamedTuple):
@@ -150,21 +152,24 @@ class ImageMatch(NamedTuple):
     outcomes: np.ndarray  # (len(THRESHOLDS), n)
 
 
-def match_image(sample: Sample, found: Detections, areas: tuple[float, float] = ALL_AREAS) -> ImageMatch:
+def match_image(sample: Sample, detections: Detections, areas: tuple[float, float] = ALL_AREAS) -> ImageMatch:
     """Match one image's detections to its labels. Difficult objects are ignored.
 
     So are objects and false alarms outside `areas`, a range in square pixels, as in COCO.
     """
 
-    def other_size(area: np.ndarray) -> np.ndarray:
+    def is_other_size(area: np.ndarray) -> np.ndarray:
         return (area < areas[0]) | (area >= areas[1])
 
-    labels = sample.labels(found.classes)
-    ignored = sample.difficult | other_size(sample.boxes[:, 2:4].prod(1) if sample.areas is None else sample.areas)
-    index, overlap = nearest(*comparable_boxes(sample, found), (found.labels, labels))
+    labels = sample.labels(detections.classes)
+    object_areas = sample.boxes[:, 2:4].prod(1) if sample.areas is None else sample.areas
+    ignored = sample.difficult | is_other_size(object_areas)
+    index, overlap = nearest(*comparable_boxes(sample, detections), (detections.labels, labels))
     outcomes = assign(index, overlap, ignored, THRESHOLDS)
     # LVIS's rule: where a class is not labelled exhaustively, a stray detection may be a real object.
-    excused = ~sample.exhaustive(found.classes)[found.labels] | other_size(found.boxes[:, 2:4].prod(1))
+    excused = ~sample.exhaustive(detections.classes)[detections.labels] | is_other_size(
+        detections.boxes[:, 2:4].prod(1)
+    )
     outcomes[(outcomes == FALSE_ALARM) & excused] = IGNORED
     return ImageMatch(labels, (labels >= 0) & ~ignored, index, outcomes)
 
@@ -181,11 +186,13 @@ class Scorer:
         self._matches: list[Matches] = []
         self._by_class: list[Matches] | None = None
 
-    def add(self, sample: Sample, found: Detections) -> None:
+    def add(self, sample: Sample, detections: Detections) -> None:
         """Match the next image."""
-        match = match_image(sample, found, self._areas)
-        images = np.full(len(found), self.images, np.int32)
-        self._matches.append(Matches(images, found.labels.astype(np.int32), found.scores.copy(), match.outcomes.T))
+        match = match_image(sample, detections, self._areas)
+        images = np.full(len(detections), self.images, np.int32)
+        self._matches.append(
+            Matches(images, detections.labels.astype(np.int32), detections.scores.copy(), match.outcomes.T)
+        )
         self._object_labels.append(match.labels[match.scored])
         self._by_hulls += int((match.scored & sample.upright).sum())
         self._by_class = None
@@ -215,7 +222,8 @@ class Scorer:
         for name, count, matches in zip(self.classes, self._objects_by_class(), self.matches(), strict=True):
             if count:
                 ap = [100 * average_precision(matches.scores, column, count, rule) for column in matches.outcomes.T]
-                classes[name] = ClassAccuracy(count, **{key: float(np.mean(ap[at])) for key, at in COLUMNS.items()})
+                means = {metric: float(np.mean(ap[columns])) for metric, columns in COLUMNS.items()}
+                classes[name] = ClassAccuracy(count, **means)
         return Accuracy(rule, classes, self._by_hulls)
 
     def curve(self, scores: Sequence[float] = SCORES, name: str | None = None) -> list[Counts]:
@@ -232,7 +240,7 @@ class Scorer:
             hits += np.searchsorted(-matches.scores[matches.outcomes[:, 0] == HIT], negated, "right")
             false_alarms += np.searchsorted(-matches.scores[matches.outcomes[:, 0] == FALSE_ALARM], negated, "right")
         rows = zip(scores, hits.tolist(), false_alarms.tolist(), strict=True)
-        return [Counts(score, objects, found, wrong) for score, found, wrong in rows]
+        return [Counts(score, objects, hit_count, alarm_count) for score, hit_count, alarm_count in rows]
 
     def counts(self, score: float) -> Counts:
         """Return the hits and false alarms of all classes at one score threshold."""
@@ -252,12 +260,13 @@ def match_all(
 ) -> Scorer:
     """Match each sample's detections to its labels."""
     scorer = Scorer(results[0].classes, areas)
-    for sample, found in zip(samples, results, strict=True):
-        scorer.add(sample, found)
+    for sample, detections in zip(samples, results, strict=True):
+        scorer.add(sample, detections)
     return scorer
 
 
 def score(samples: Sequence[Sample], results: Sequence[Detections], rules: Sequence[str] = ("area",)) -> list[Accuracy]:
+    """Return the AP of each sample's detections under each of the `rules`."""
     scorer = match_all(samples, results)
     return [scorer.result(rule) for rule in rules]
 
@@ -265,7 +274,7 @@ def score(samples: Sequence[Sample], results: Sequence[Detections], rules: Seque
 def detect_all(detector: Detector, sources: Sequence[Source], **options: Any) -> Iterator[Detections]:
     """Yield each source's detections at every score, as AP needs them all."""
     with progress(None, f"{detector.backend} {detector.precision}", len(sources)) as bar:
-        for _, found in detector.stream(sources, advance=bar.update, **{**options, "score": 0}):
-            if isinstance(found, DiffdetError):
-                raise found
-            yield found
+        for _, result in detector.stream(sources, advance=bar.update, **{**options, "score": 0}):
+            if isinstance(result, DiffdetError):
+                raise result
+            yield result

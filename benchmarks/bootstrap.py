@@ -29,7 +29,7 @@ class Interval(NamedTuple):
 
     @property
     def excludes_zero(self) -> bool:
-        """For a difference, whether it is real."""
+        """Whether zero lies outside the interval, so that a difference counts as real."""
         return self.low > 0 or self.high < 0
 
     def __format__(self, spec: str) -> str:
@@ -70,7 +70,7 @@ class Resampled:
 
 @lru_cache(maxsize=4)
 def _draw_counts(items: int, resamples: int, seed: int) -> np.ndarray:
-    """How often each item is drawn: (1 + resamples, items). The first row is the data as they are."""
+    """Return how often each item is drawn, shaped (1 + resamples, items). The first row is the data as they are."""
     generator = np.random.default_rng(seed)
     counts = np.ones((1 + resamples, items), np.uint8)
     for row in counts[1:]:
@@ -79,7 +79,7 @@ def _draw_counts(items: int, resamples: int, seed: int) -> np.ndarray:
 
 
 def _class_ap(matches: Matches, object_images: np.ndarray, weights: np.ndarray, rule: str) -> np.ndarray:
-    """One class's AP in percent under each row of image weights: (rows, thresholds)."""
+    """Return one class's AP in percent under each row of image weights, shaped (rows, thresholds)."""
     is_hit, is_ignored = matches.outcomes == HIT, matches.outcomes == IGNORED
     # Detections that are never counted, or that rank below the last hit, cannot change AP.
     relevant = ~is_ignored.all(1)

@@ -1,7 +1,7 @@
 """COCO's own protocol for upright boxes, through pycocotools."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -17,6 +17,7 @@ _FIGURES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "
 
 
 def _index(annotations: list[dict[str, Any]], images: int, classes: int) -> COCO:
+    """Number the annotations, and return them as a pycocotools dataset."""
     for number, record in enumerate(annotations, 1):
         record.update(id=number, area=record.get("area") or record["bbox"][2] * record["bbox"][3], segmentation=None)
     coco = COCO()
@@ -26,27 +27,36 @@ def _index(annotations: list[dict[str, Any]], images: int, classes: int) -> COCO
     return coco
 
 
+def _annotations(image: int, sample: Sample, classes: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """Yield one image's objects as COCO annotations. Difficult objects become crowds, which COCO ignores."""
+    labels = sample.labels(classes)
+    for index, (left, top, right, bottom) in enumerate(to_xyxy(sample.boxes).tolist()):
+        if labels[index] >= 0:
+            yield {
+                "image_id": image,
+                "category_id": labels[index],
+                "bbox": [left, top, right - left, bottom - top],
+                "iscrowd": int(sample.difficult[index]),
+                "area": None if sample.areas is None else float(sample.areas[index]),
+            }
+
+
 def coco_figures(samples: Sequence[Sample], results: Sequence[Detections]) -> dict[str, float | None]:
-    """In percent; None for a size class without objects. Difficult objects count as crowds, which COCO ignores."""
-    classes, truth = results[0].classes, []
-    for image, sample in enumerate(samples):
-        areas = [None] * len(sample.boxes) if sample.areas is None else sample.areas.tolist()
-        edges = to_xyxy(sample.boxes).tolist()
-        for (x, y, right, bottom), label, hard, area in zip(
-            edges, sample.labels(classes), sample.difficult, areas, strict=True
-        ):
-            if label >= 0:
-                box = [x, y, right - x, bottom - y]
-                truth.append({"image_id": image, "category_id": label, "bbox": box, "iscrowd": int(hard), "area": area})
-    found: list[dict[str, Any]] = []
-    for image, result in enumerate(results):
-        found += coco_records(image, result, range(len(classes)))
+    """Return COCO's twelve figures in percent, with None for a size class that has no objects."""
+    classes = results[0].classes
+    labelled: list[dict[str, Any]] = []
+    detected: list[dict[str, Any]] = []
+    for image, (sample, detections) in enumerate(zip(samples, results, strict=True)):
+        labelled += _annotations(image, sample, classes)
+        detected += coco_records(image, detections, range(len(classes)))
     with redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(*(_index(records, len(samples), len(classes)) for records in (truth, found)), "bbox")
+        counts = len(samples), len(classes)
+        evaluation = COCOeval(_index(labelled, *counts), _index(detected, *counts), "bbox")
         evaluation.evaluate()
         exhaustive = [sample.exhaustive(classes) for sample in samples]
         for matched in filter(None, evaluation.evalImgs):
-            if not exhaustive[matched["image_id"]][matched["category_id"]]:  # LVIS's rule
+            # LVIS's rule: where a class is not labelled exhaustively, unmatched detections are ignored.
+            if not exhaustive[matched["image_id"]][matched["category_id"]]:
                 matched["dtIgnore"] |= matched["dtMatches"] == 0
         evaluation.accumulate()
         evaluation.summarize()

@@ -36,7 +36,7 @@ class Provenance:
         return asdict(self)
 
     def rows(self) -> list[tuple[str, str]]:
-        """Titles and values for a page, without those that do not apply."""
+        """Return titles and values for a page, without those that do not apply."""
         rows = [
             ("Command", self.command),
             ("Version", f"diffdet {self.version}"),
@@ -48,7 +48,7 @@ class Provenance:
 
 
 def model_hash(bundle: Bundle) -> str:
-    """The SHA-256 of the weights, as `sha256sum` prints it; of the graphs, for a bundle without weights."""
+    """Return the SHA-256 of the weights, as `sha256sum` prints it, or of the graphs if the bundle has no weights."""
     return bundle.manifest.files.get(WEIGHTS) or bundle.manifest.graphs
 
 

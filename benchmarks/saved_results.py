@@ -17,7 +17,7 @@ _UNKNOWN = "not recorded"
 
 class _Figure(NamedTuple):
     value: float
-    is_accuracy: bool = False  # compared by its difference, and any other by its ratio
+    is_accuracy: bool = False  # accuracies are compared by their difference, and other figures by their ratio
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Saved:
     kind: str  # "bench" or "report"
     figures: dict[str, _Figure]
     settings: dict[str, str]  # what was measured
-    machine: dict[str, str]  # and where
+    machine: dict[str, str]  # what it was measured on
 
 
 def _as_words(values: dict[str, object]) -> dict[str, str]:
@@ -82,7 +82,7 @@ def _read_bench(record: dict[str, Any]) -> _Saved:
 
 
 def _read_report(record: dict[str, Any]) -> _Saved:
-    """Each file's first model shares its rows with the other files' first, whatever they are called."""
+    """Read a report. Its first model's rows have no name, so that they line up with those of the other files' first."""
     first, *others = record.get("models", [{}])
     figures = {}
     for point in record["points"]:
@@ -136,7 +136,7 @@ def _cell(figure: _Figure | None, reference: _Figure | None) -> str:
 
 
 def _differences(subject: str, names: Sequence[str], facts: Sequence[dict[str, str]], consequence: str) -> Table:
-    """What is known to differ. What some file does not record is only named, as it may well be the same."""
+    """Return a table of the facts that differ. One that a file does not record is only named, as it may be equal."""
     rows, unknown = [], []
     for title in dict.fromkeys(title for of_file in facts for title in of_file):
         values = [of_file.get(title, "absent") for of_file in facts]
@@ -151,7 +151,7 @@ def _differences(subject: str, names: Sequence[str], facts: Sequence[dict[str, s
 
 
 def compare(paths: Sequence[Path]) -> list[Table]:
-    """Tables of the figures, of the settings that differ, and of the hardware and software that differ.
+    """Return tables of the figures, of the settings that differ, and of the hardware and software that differ.
 
     Raises:
         DiffdetError: unless all `paths` are results of bench, or all of report. A report's folder stands for its JSON.

@@ -23,14 +23,17 @@ class Table:
         return Table(self.title, heading, rows, self.note)
 
     def lines(self) -> list[str]:
-        """The table for a terminal, with its first column flush left and the others flush right."""
+        """Return the table for a terminal, with its first column flush left and the others flush right."""
         rows = [self.heading, *self.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [self.title]
-        for first, *others in rows if self.rows else []:
-            cells = [cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True)]
-            lines.append("  ".join([first.ljust(widths[0]), *cells]).rstrip())
-        return [*lines, self.note] if self.note else lines
+        if self.rows:
+            for first, *others in rows:
+                cells = [cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True)]
+                lines.append("  ".join([first.ljust(widths[0]), *cells]).rstrip())
+        if self.note:
+            lines.append(self.note)
+        return lines
 
     def markdown(self) -> str:
         heading, *rows = ([escape_markdown(cell) for cell in row] for row in (self.heading, *self.rows))

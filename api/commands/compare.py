@@ -1,4 +1,4 @@
-"""Put results of bench or report side by side, and show where their settings differ."""
+"""Put results of bench or report side by side, and show what differs."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

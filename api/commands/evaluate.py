@@ -1,7 +1,6 @@
-"""Measure a model's AP on a labelled dataset, or that of any detector's result files."""
+"""Measure the AP of a model, or of any detector's result files."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,10 +9,8 @@ from . import options
 
 if TYPE_CHECKING:
     from ..benchmarks.evaluation.summary import Predictions
-    from ..benchmarks.provenance import Provenance
     from ..data.labels import Sample
 
-_PAGE, _FIGURES = "eval.html", "eval.json"
 _MODEL_OPTIONS = ("model", "backend", "precision", "steps", "boxes", "ensemble", "tile", "overlap", *options.TUNING)
 
 
@@ -25,24 +22,27 @@ def configure(parser: ArgumentParser) -> None:
         "--results",
         type=Path,
         metavar="PATH",
-        help="score these files, and run no model: DOTA's Task1 folder, COCO JSON, YOLO text, or detect's --out",
+        help="score result files instead of running a model: DOTA's Task1 folder, COCO JSON, YOLO text files, or the "
+        "--out folder of 'diffdet detect'",
     )
     add(
         "--class-map",
         action="append",
         default=[],
         metavar="OLD=NEW,...",
-        help="rename the detector's classes, as in 0=ship,van=car; OLD= drops one; or a file that lists its names",
+        help="rename the detector's classes, as in 0=ship,van=car, or drop one, as in person=; it also takes a file "
+        "that lists the names of the class numbers",
     )
     add("--classes", type=options.several(str), metavar="A,B", help="score only these of the dataset's classes")
     add(
         "--score",
         type=options.number(float, 0, 1),
-        help="count and show mistakes at this threshold (default: count at the bundle's, show at the best F1's)",
+        help="the threshold at which mistakes are counted and shown (default: counted at the model's threshold, and "
+        "shown at the one with the best F1)",
     )
     add("--out", type=Path, metavar="DIR", help="write a page with curves, a confusion matrix and the worst images")
-    add("--json", type=Path, metavar="FILE", help="also write the figures here")
-    add("--save-default", action="store_true", help="store the score of the best F1 in the bundle")
+    add("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    add("--save-default", action="store_true", help="make the threshold with the best F1 the model's default")
     options.add_model(parser)
     options.add_sampling(parser)
     options.add_tuning(parser)
@@ -50,70 +50,51 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _check_options(args: Namespace) -> None:
-    from ..engine.bundle import Bundle
-
-    unused = list(options.given(args, *_MODEL_OPTIONS)) if args.results else []
+    if not args.results:
+        return
+    unused = list(options.given(args, *_MODEL_OPTIONS))
     if unused:
         raise DiffdetError(f"--results runs no model, so --{unused[0]} would have no effect; give one of the two")
     if args.save_default:
-        if args.results:
-            raise DiffdetError("--save-default stores a score in a model's bundle; give --model, not --results")
-        bundle = Bundle.open(args.model)
-        if not bundle.writable:
-            raise DiffdetError(f"{bundle.path} cannot be changed; copy that folder, and give the copy as --model")
+        raise DiffdetError("--save-default stores a score in a model's bundle; give --model, not --results")
 
 
-def _predict(args: Namespace, samples: "list[Sample]") -> "tuple[Predictions, Provenance]":
+def _predict(args: Namespace, samples: "list[Sample]") -> "Predictions":
     from ..benchmarks.evaluation.summary import Predictions
-    from ..benchmarks.provenance import Provenance
     from ..data.labels import choose_classes
     from ..data.result_files import Renaming, parse_class_map
 
     class_map = parse_class_map(args.class_map)
     classes = choose_classes(samples, args.classes) if args.classes else None
     if args.results:
-        return Predictions.from_files(args.results, samples, class_map, classes), Provenance.record(args.command_line)
-    chosen = options.given(args, *options.SAMPLING, *options.TUNING, *options.SCENES)
+        return Predictions.from_files(args.results, samples, class_map, classes, args.command_line)
+    keywords = options.given(args, *options.SAMPLING, *options.TUNING, *options.SCENES)
     with options.open_detector(args) as detector:
-        predictions = Predictions.from_model(detector, samples, Renaming(detector.classes, class_map, classes), chosen)
-        return predictions, Provenance.record(args.command_line, detector.bundle, detector.backend)
+        renaming = Renaming(detector.classes, class_map, classes)
+        return Predictions.from_model(detector, samples, renaming, keywords, args.command_line)
 
 
 def run(args: Namespace) -> None:
+    from ..benchmarks import defaults
+    from ..benchmarks.evaluation.files import PAGE, EvaluationFiles
     from ..benchmarks.evaluation.summary import Evaluation
     from ..data.levels import ReadOptions
-    from ..data.ownership import OwnedFiles
-    from ..engine.bundle import Bundle
 
     _check_options(args)
+    if args.save_default:
+        defaults.check_writable(args.model)
+    read_options = ReadOptions(args.bands, args.levels, args.encoding)
     samples = options.read_samples(args.dataset, args)
-    owner = OwnedFiles("eval")
-    if args.json:
-        owner.check(args.json)
-    if args.out:
-        owner.check(args.out / _PAGE, args.out / _FIGURES)
+    files = EvaluationFiles(args.out, args.json)
+    files.check()
 
-    predictions, provenance = _predict(args, samples)
-    evaluation = Evaluation(samples, predictions, args.score)
+    evaluation = Evaluation(samples, _predict(args, samples), args.score)
     print(*map(options.printable, str(evaluation).split("\n")), sep="\n", flush=True)
-    content = {"dataset": str(args.dataset), **evaluation.to_json(), "provenance": provenance.to_json()}
+    files.write(evaluation, str(args.dataset), read_options)
     if args.out:
-        from ..benchmarks.evaluation import page
-        from ..benchmarks.evaluation.mistakes import Mistakes
-
-        mistakes = Mistakes(evaluation.samples, predictions.results, evaluation.shown_score)
-        content["mistakes"] = mistakes.to_json()
-        read_options = ReadOptions(args.bands and tuple(args.bands), args.levels and tuple(args.levels), args.encoding)
-        owner.write_bytes(
-            args.out / _PAGE, page.render(evaluation, mistakes, str(args.dataset), provenance, read_options)
-        )
-        owner.write_json(args.out / _FIGURES, content)
-        print(f"See {args.out / _PAGE}")
-    if args.json:
-        owner.write_json(args.json, content)
+        print(f"See {args.out / PAGE}")
     if args.save_default:
         if evaluation.best is None:
             raise DiffdetError("no object was found at any score, so the bundle's default score stays as it is")
-        bundle = Bundle.open(args.model)
-        replace(bundle.manifest, score=evaluation.best.score).write(bundle.path)
-        print(f"The default score of {bundle.path} is now {evaluation.best.score:g}; it was {bundle.manifest.score:g}")
+        previous = defaults.save_score(args.model, evaluation.best.score)
+        print(f"The default score of {args.model} is now {evaluation.best.score:g}; it was {previous:g}")

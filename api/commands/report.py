@@ -1,4 +1,4 @@
-"""Report accuracy against steps, boxes and latency, for one detector or several."""
+"""Plot accuracy against steps, boxes and latency, and compare detectors."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -15,8 +15,8 @@ _milliseconds = number(float, 0.001)
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("dataset", type=Path, metavar="DATASET", help=options.DATASET)
-    add("--out", type=Path, required=True, metavar="DIR", help="gets report.html, with its plots, tables and data")
-    add("--json", type=Path, metavar="FILE", help="also copy report.json here")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder for report.html, its plots, tables and data")
+    add("--json", type=Path, metavar="FILE", help="also copy report.json to this file")
     options.add_dataset(parser)
 
     detectors = parser.add_argument_group("detectors")
@@ -26,7 +26,7 @@ def configure(parser: ArgumentParser) -> None:
         type=Path,
         action="append",
         metavar="BUNDLE",
-        help="repeat it to compare (default: the built-in model)",
+        help="a model to measure; repeat the option to compare several (default: the built-in model)",
     )
     add(
         "--results",
@@ -36,48 +36,64 @@ def configure(parser: ArgumentParser) -> None:
         metavar=("NAME", "PATH", "MS"),
         help="another detector: its name, its result files for the dataset, and its latency in ms; may be repeated",
     )
-    add("--class-map", action="append", default=[], metavar="OLD=NEW,...", help="renames classes in the result files")
-    options.add_backend(parser)
+    add("--class-map", action="append", default=[], metavar="OLD=NEW,...", help="rename the classes of --results")
+    options.add_backend(detectors)
 
     add = parser.add_argument_group("settings to sweep").add_argument
-    add("--precision", type=several(one_of(PRECISIONS)), default=[], metavar="P,P", help="default: the back end's own")
-    add("--steps", type=several(int), default=[], metavar="N,N", help="default: 1,2,4, for a model that has steps")
+    add(
+        "--precision",
+        type=several(one_of(PRECISIONS)),
+        default=[],
+        metavar="NAME,...",
+        help=f"any of {', '.join(PRECISIONS)} (default: that of 'diffdet detect')",
+    )
+    add("--steps", type=several(int), default=[], metavar="N,...", help="numbers of denoising steps (default: 1,2,4)")
     add(
         "--boxes",
         type=several(int),
         default=[],
-        metavar="N,N",
-        help="default: the bundle's, and a third and a sixth of that unless its boxes are learnt",
+        metavar="N,...",
+        help="numbers of noisy boxes (default: the model's, and a third and a sixth of that)",
     )
-    add("--ensemble", type=several(one_of(ENSEMBLES)), default=ENSEMBLES, metavar="R,R", help="default: all,last")
-    add("--seeds", type=number(int, 1, 100), default=3, help="how many seeds (default: 3)")
-    add("--seed", type=int, default=0, help="the first of them (default: 0)")
+    add(
+        "--ensemble",
+        type=several(one_of(ENSEMBLES)),
+        default=ENSEMBLES,
+        metavar="RULE,...",
+        help="whether NMS gets the boxes of all steps or of the last one (default: all,last)",
+    )
+    add("--seeds", type=number(int, 1, 100), default=3, metavar="N", help="how many seeds to average (default: 3)")
+    add("--seed", type=int, default=0, metavar="N", help="the first seed (default: 0)")
 
     add = parser.add_argument_group("scoring, timing and choosing").add_argument
     add("--rule", choices=["area", "11-point"], default="area", help="how AP is computed (default: area)")
     add("--upright", action="store_true", help="score oriented models on upright boxes, to compare with upright ones")
-    add("--metric", choices=["map", "ap50", "ap75"], default="map", help="by which settings are ranked (default: map)")
+    add("--metric", choices=["map", "ap50", "ap75"], default="map", help="what settings are ranked by (default: map)")
     add(
         "--seconds",
         type=number(float, 0, 600),
         default=10.0,
         help="the most time spent on timing each setting; it ends once the medians are stable (default: 10)",
     )
-    add("--budget-ms", type=_milliseconds, metavar="MS", help="choose among settings whose p90 latency is within this")
     add(
-        "--save-default", action="store_true", help="make the best setting the bundle's default; needs a single --model"
+        "--budget-ms",
+        type=_milliseconds,
+        metavar="MS",
+        help="choose only among settings whose p90 latency is within this",
     )
+    add("--save-default", action="store_true", help="make the best setting the model's default; needs a single --model")
     options.add_scenes(parser)
 
 
 def _latency(text: str) -> float:
     try:
-        return float(_milliseconds(text))
+        return _milliseconds(text)
     except (ValueError, ArgumentTypeError):
         raise DiffdetError(f"--results takes NAME PATH MS, and {text!r} is not a latency in ms, such as 12.5") from None
 
 
 def run(args: Namespace) -> int:
+    from ..benchmarks import defaults
     from ..benchmarks.report import files, summary, sweep
     from ..data.ownership import OwnedFiles
     from ..data.result_files import parse_class_map
@@ -97,10 +113,14 @@ def run(args: Namespace) -> int:
         **options.given(args, "backend", "steps", "boxes", "upright", "rule", "metric", "budget_ms", "seconds"),
     )
     if args.save_default:
-        sweep.check_can_save(request.models)
+        if len(request.models) > 1:
+            raise DiffdetError("--save-default changes one bundle; run it with a single --model")
+        defaults.check_writable(request.models[0])
     samples = options.read_samples(args.dataset, args)
     owner = OwnedFiles("report")
-    owner.check(*(args.out / name for name in files.NAMES), *filter(None, [args.json]))
+    owner.check(*(args.out / name for name in files.NAMES))
+    if args.json:
+        owner.check(args.json)
 
     result = sweep.run(samples, f"{args.dataset} ({args.split})" if args.split else str(args.dataset), request)
     files.write(result, owner, args.out)
@@ -111,6 +131,6 @@ def run(args: Namespace) -> int:
     if best is None:
         return 1
     if args.save_default:
-        sweep.save_default(best)
+        defaults.save_setting(best)
         print(f"{best.setting} is now the default of {best.method.path}")
     return 0

@@ -23,35 +23,35 @@ class ImageMistakes:
     """One image at one score threshold, matched at an IoU of 0.5."""
 
     sample: Sample
-    found: Detections
-    labels: np.ndarray  # (objects,) indices into `found.classes`
+    detections: Detections
+    labels: np.ndarray  # (objects,) indices into `detections.classes`
     scored: np.ndarray  # (objects,) bool; the others are difficult, or of a class that is not scored
     missed: np.ndarray  # (objects,) bool
     hits: np.ndarray  # (detections,) bool
     false_alarms: np.ndarray  # (detections,) bool
 
     @classmethod
-    def of(cls, sample: Sample, found: Detections) -> "ImageMistakes":
-        matched = match_image(sample, found)
+    def of(cls, sample: Sample, detections: Detections) -> "ImageMistakes":
+        matched = match_image(sample, detections)
         hits, missed = matched.outcomes[0] == HIT, matched.scored.copy()
         missed[matched.nearest[hits]] = False
-        return cls(sample, found, matched.labels, matched.scored, missed, hits, matched.outcomes[0] == FALSE_ALARM)
+        return cls(sample, detections, matched.labels, matched.scored, missed, hits, matched.outcomes[0] == FALSE_ALARM)
 
     @property
     def count(self) -> int:
         return int(self.missed.sum() + self.false_alarms.sum())
 
     def confusion(self) -> Confusion:
-        """A false alarm that lies on a missed object is one confusion of two classes, not two mistakes."""
-        boxes, objects = comparable_boxes(self.sample, self.found)
+        """Count pairs of labelled and detected class. A false alarm on a missed object is one confusion, not two."""
+        boxes, objects = comparable_boxes(self.sample, self.detections)
         boxes, objects = boxes[self.false_alarms], objects[self.missed]
-        detected = self.found[self.false_alarms].names
-        labelled = [self.found.classes[label] for label in self.labels[self.missed]]
+        detected = self.detections[self.false_alarms].names
+        labelled = [self.detections.classes[label] for label in self.labels[self.missed]]
         index, overlap = nearest(boxes, objects)
         on_object = assign(index, overlap, np.zeros(len(objects), bool), THRESHOLDS[0]) == HIT
         taken = set(index[on_object].tolist())
 
-        counts: Confusion = Counter((name, name) for name in self.found[self.hits].names)
+        counts: Confusion = Counter((name, name) for name in self.detections[self.hits].names)
         for name, object_index, is_on_object in zip(detected, index, on_object, strict=True):
             # Two objects of one class may overlap. The rule gives a box to the nearer, so it is no hit on the other.
             if is_on_object and labelled[object_index] == name:
@@ -73,7 +73,10 @@ class Mistakes:
 
     def __init__(self, samples: Sequence[Sample], results: Sequence[Detections], score: float) -> None:
         self.score = score
-        images = [ImageMistakes.of(sample, found.above(score)) for sample, found in zip(samples, results, strict=True)]
+        images = [
+            ImageMistakes.of(sample, detections.above(score))
+            for sample, detections in zip(samples, results, strict=True)
+        ]
         self.confusion: Confusion = Counter()
         for image in images:
             self.confusion.update(image.confusion())

@@ -2,7 +2,6 @@
 
 from ...data.levels import ReadOptions
 from ..accuracy import METRICS
-from ..provenance import Provenance
 from ..report import html
 from ..report.html import Html, tag
 from . import pictures, plots
@@ -70,10 +69,8 @@ def _worst_images(mistakes: Mistakes, read_options: ReadOptions) -> list[Html]:
     ]
 
 
-def render(
-    evaluation: Evaluation, mistakes: Mistakes, dataset: str, provenance: Provenance, read_options: ReadOptions
-) -> bytes:
-    """Return the page. `reading` says how deep images become 8-bit pictures."""
+def render(evaluation: Evaluation, mistakes: Mistakes, dataset: str, read_options: ReadOptions) -> bytes:
+    """Return the page. `read_options` say how deep images become 8-bit pictures."""
     method = "AP is the area under the precision envelope, and mAP its mean over IoU 0.5 to 0.95."
     if evaluation.resampled:
         method += " Brackets hold 95% confidence intervals, by a bootstrap over the images."
@@ -95,6 +92,6 @@ def render(
             tag("h2", "The worst images"),
             *_worst_images(mistakes, read_options),
             tag("h2", "How it was measured"),
-            html.facts([*about, *provenance.rows()]),
+            html.facts([*about, *evaluation.predictions.provenance.rows()]),
         ],
     )

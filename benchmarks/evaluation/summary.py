@@ -9,10 +9,12 @@ from ...data.labels import Sample
 from ...data.result_files import Renaming, are_upright, read_results
 from ...data.results import Detections
 from ...engine.detector import Detector
+from ...errors import plural
 from ...geometry.average_precision import RULES
 from .. import accuracy
 from ..accuracy import METRICS
 from ..bootstrap import MIN_IMAGES, resample
+from ..provenance import Provenance
 
 
 @dataclass(frozen=True)
@@ -24,28 +26,40 @@ class Predictions:
     score: float | None  # its default threshold, if it has one
     description: str
     settings: dict[str, Any]  # for JSON
+    provenance: Provenance
 
     @classmethod
     def from_files(
-        cls, path: Path, samples: Sequence[Sample], class_map: Mapping[str, str], classes: Sequence[str] | None
+        cls,
+        path: Path,
+        samples: Sequence[Sample],
+        class_map: Mapping[str, str],
+        classes: Sequence[str] | None,
+        command: str | None = None,
     ) -> "Predictions":
         """Read result files. See `read_results`."""
         results = read_results(path, samples, class_map, classes)
-        description = f"{sum(map(len, results))} detections from {path}"
-        return cls(results, are_upright(results), None, description, {"results": str(path)})
+        description = f"{plural(sum(map(len, results)), 'detection')} from {path}"
+        return cls(results, are_upright(results), None, description, {"results": str(path)}, Provenance.record(command))
 
     @classmethod
     def from_model(
-        cls, detector: Detector, samples: Sequence[Sample], renaming: Renaming, options: Mapping[str, Any]
+        cls,
+        detector: Detector,
+        samples: Sequence[Sample],
+        renaming: Renaming,
+        options: Mapping[str, Any],
+        command: str | None = None,
     ) -> "Predictions":
         """Run a detector on every sample, with the `options` of a call to it."""
         settings = detector.settings(**options)
         accuracy.unknown_classes(samples, renaming.classes)  # refuses the wrong model before the work
-        found = accuracy.detect_all(detector, [sample.image for sample in samples], **options)
+        detections = accuracy.detect_all(detector, [sample.image for sample in samples], **options)
         used = {name: getattr(settings, name) for name in ("steps", "boxes", "seed", "ensemble", "scale")}
         used.update(nms=settings.manifest.nms, backend=detector.backend, precision=detector.precision)
-        results = [renaming.apply(each) for each in found]
-        return cls(results, settings.manifest.upright, settings.score, f"{detector}; {settings}", used)
+        results = [renaming.apply(of_image) for of_image in detections]
+        provenance = Provenance.record(command, detector.bundle, detector.backend)
+        return cls(results, settings.manifest.upright, settings.score, f"{detector}; {settings}", used, provenance)
 
 
 class Evaluation:
@@ -63,10 +77,10 @@ class Evaluation:
         best_score = self.scorer.best_score()
         self.best = None if best_score is None else self.scorer.counts(best_score)
         # Mistakes are shown at the score that was asked for, and otherwise at the best.
-        self.shown_score = next(each for each in (score, best_score, predictions.score, 0.5) if each is not None)
+        self.shown_score = next(value for value in (score, best_score, predictions.score, 0.5) if value is not None)
         self.coco = None
         if predictions.upright:
-            from ..coco import coco_figures  # only these need pycocotools
+            from ..coco import coco_figures  # it loads pycocotools
 
             self.coco = coco_figures(self.samples, predictions.results)
 
@@ -96,7 +110,7 @@ class Evaluation:
 
     def __str__(self) -> str:
         lines = [
-            f"{len(self.samples)} {'image' if len(self.samples) == 1 else 'images'}; {self.predictions.description}",
+            f"{plural(len(self.samples), 'image')}; {self.predictions.description}",
             accuracy.table(list(self.accuracy.values()), [f"{rule} rule" for rule in self.accuracy]),
             *(f"95% intervals, {rule} rule: {self.means(rule)}" for rule in self.resampled),
         ]

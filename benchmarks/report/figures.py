@@ -1,4 +1,4 @@
-"""The look of every plot, and its files: sized for a paper's columns, and readable when printed in grey."""
+"""The style and file formats of every plot: sized for a paper's columns, and readable when printed in grey."""
 
 import io
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ _UNDATED: dict[str, dict[str, None]] = {"png": {}, "pdf": {"CreationDate": None}
 
 @contextmanager
 def styled_figure(width: float = COLUMN_INCHES, height: float = 2.5) -> Iterator[Figure]:
-    """A figure of this size in inches. Draw on it inside the block, where the style holds."""
+    """Yield a figure of this size in inches. Draw on it inside the block, where the style holds."""
     with matplotlib.rc_context(_STYLE):
         yield Figure((width, height), layout="constrained")
 
@@ -54,7 +54,7 @@ def fix_layout(figure: Figure) -> None:
 
 
 def save(figure: Figure, kind: str = "png", dpi: int = 300) -> bytes:
-    """The figure as a file in one of `FORMATS`."""
+    """Return the figure as a file in one of `FORMATS`."""
     file = io.BytesIO()
     with matplotlib.rc_context(_STYLE), quietly():  # it warns of each letter that its font lacks
         figure.savefig(file, format=kind, dpi=dpi, metadata=_UNDATED[kind])

@@ -18,7 +18,7 @@ NAMES = (
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quote a cell that starts like a formula, which a spreadsheet would run."""
     return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
@@ -61,7 +61,7 @@ def _csv_row(sweep: Sweep, point: Point, name: str | None, objects: int) -> dict
 
 
 def _csv(sweep: Sweep) -> bytes:
-    """For each setting, a row for the mean, whose class is empty, and one for each class."""
+    """Return the CSV file. Each setting has a row for the mean, whose class is empty, and one for each class."""
     rows = []
     for point in sweep.points:
         scored = point.seeds[0]
@@ -102,7 +102,7 @@ def _method_json(sweep: Sweep, method: Method) -> dict[str, object]:
 
 
 def _json(sweep: Sweep) -> dict[str, object]:
-    """The top level describes the first model, and "models" describes each."""
+    """Return report.json, whose top level describes the first model, and "models" describes each."""
     first, best = sweep.methods[0], sweep.best()
     about_first = ("family", "backend", "device", "unknown", "timed_on", "provenance")
     about_sweep = ("dataset", "folder", "images", "rule", "seeds", "scenes", "metric", "budget_ms", "machine")

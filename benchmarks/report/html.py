@@ -33,7 +33,7 @@ def _markup(content: object) -> str:
 
 
 def tag(name: str, *contents: object, css: str = "") -> Html:
-    """An element. Its `css` class may be "answer" or "warning" for a box of text, or "grid" for figures."""
+    """Return an element. Its `css` class may be "answer" or "warning" for a box of text, or "grid" for figures."""
     attribute = f' class="{css}"' if css else ""
     return Html(f"<{name}{attribute}>{''.join(map(_markup, contents))}</{name}>")
 
@@ -46,12 +46,12 @@ def table(heading: Sequence[object], rows: Iterable[Sequence[object]], css: str 
 
 
 def facts(rows: Iterable[tuple[str, object]]) -> Html:
-    """A table of titles and values, without the rows whose value is empty."""
+    """Return a table of titles and values, without the rows whose value is empty."""
     return table([], [row for row in rows if row[1]], css="facts")
 
 
 def image(content: bytes, kind: str, description: str) -> Html:
-    """An embedded picture. `kind` is "png", "jpeg" or "svg+xml"."""
+    """Return an embedded picture. `kind` is "png", "jpeg" or "svg+xml"."""
     return Html(
         f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
     )
@@ -66,7 +66,7 @@ def details(summary: object, content: Html, is_open: bool = False) -> Html:
 
 
 def page(title: str, parts: Iterable[object]) -> bytes:
-    """The whole file, with `title` as its heading."""
+    """Return the whole file, with `title` as its heading."""
     lines = [
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',

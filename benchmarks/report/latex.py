@@ -4,6 +4,7 @@ import itertools
 import re
 import unicodedata
 
+from ...errors import plural
 from ..accuracy import METRICS
 from .results import Method, Point, Sweep
 from .series import Axis, Series, along
@@ -37,7 +38,7 @@ def _escape_letter(letter: str) -> str:
 
 
 def escape(text: str) -> str:
-    """Text that pdfLaTeX sets as it reads. A letter that its default fonts lack becomes its code point."""
+    """Escape text for pdfLaTeX. A letter that its default fonts lack becomes its code point."""
     letters = unicodedata.normalize("NFC", " ".join(text.split()))
     return re.sub("-(?=-)", "-{}", "".join(map(_escape_letter, letters)))  # two hyphens would become a dash
 
@@ -71,8 +72,9 @@ def _model_rows(sweep: Sweep, axis: Axis, group: list[Series], values: list[int]
 def _caption(sweep: Sweep, axis: Axis) -> str:
     title = "Iterative evaluation" if axis == "steps" else "Number of boxes"
     seeds = f", the mean of {len(sweep.seeds)} seeds" if len(sweep.seeds) > 1 else ""
+    images = plural(sweep.images, "image")
     caption = (
-        rf"\textbf{{{title}.}} {METRICS[sweep.metric]} on {escape(sweep.dataset)} ({sweep.images} images){seeds}. "
+        rf"\textbf{{{title}.}} {METRICS[sweep.metric]} on {escape(sweep.dataset)} ({images}){seeds}. "
         rf"[E] pools all steps before NMS. In parentheses is the difference from {baseline_words(sweep)} with the same "
         r"boxes; $^*$ marks one whose paired 95\% bootstrap interval excludes zero."
     )
@@ -82,7 +84,7 @@ def _caption(sweep: Sweep, axis: Axis) -> str:
 
 
 def table(sweep: Sweep, axis: Axis) -> str:
-    """A float to `\\input` into a document, with a column for each number of steps or of boxes."""
+    """Return a float to `\\input` into a document, with a column for each number of steps or of boxes."""
     all_series = along(sweep, axis)
     values = sorted({value for series in all_series for value in series.points})
     titles = [f"step {value}" if axis == "steps" else f"{value} boxes" for value in values]

@@ -12,7 +12,7 @@ _TITLE = "Accuracy against steps, boxes and latency"
 
 
 def render(sweep: Sweep, svgs: Mapping[str, bytes]) -> bytes:
-    """The page, with the SVG file of each plot in `plots.CAPTIONS`."""
+    """Return the page, given the SVG file of each plot in `plots.CAPTIONS`."""
     parts = [tag("div", *(tag("div", sentence) for sentence in summary.answers(sweep)), css="answer")]
     parts += [tag("p", sentence, css="warning") for sentence in summary.warnings(sweep)]
 
@@ -41,7 +41,7 @@ def render(sweep: Sweep, svgs: Mapping[str, bytes]) -> bytes:
 
 
 def markdown(sweep: Sweep) -> bytes:
-    """The page's sentences and tables, to paste into a README or an issue."""
+    """Return the page's sentences and tables, to paste into a README or an issue."""
     sentences = [escape_markdown(sentence) for sentence in (*summary.answers(sweep), *summary.warnings(sweep))]
     tables = [
         *summary.tables(sweep),

@@ -154,19 +154,19 @@ def _label_steps(axes: Axes, series: Sequence[Series], metric: str) -> None:
     Both ensemble rules take about the same time, so one label serves the pair.
     """
 
-    def place(point: Point) -> np.ndarray:
-        """In typographic points."""
+    def position(point: Point) -> np.ndarray:
+        """Return where a point is drawn, in typographic points."""
         return np.asarray(axes.transData.transform((point.latency.median, point.mean(metric))) * 72 / axes.figure.dpi)
 
     taken = []
     for line in series:
-        places = [place(point) for point in line.points.values()]
-        taken += places
-        for start, end in itertools.pairwise(places):
+        positions = [position(point) for point in line.points.values()]
+        taken += positions
+        for start, end in itertools.pairwise(positions):
             taken += list(np.linspace(start, end, 30))
     for line in [line for line in series if line.ensemble == "all"] or series:
         for steps, point in line.points.items():
-            candidates = place(point) + _LABEL_OFFSETS
+            candidates = position(point) + _LABEL_OFFSETS
             clearances = np.linalg.norm(candidates[:, None] - np.array(taken), axis=2).min(1)
             clearest = clearances.argmax()
             if clearances[clearest] < _LABEL_CLEARANCE:
@@ -212,7 +212,7 @@ def _latency(sweep: Sweep) -> Figure:
 
 
 def draw(sweep: Sweep) -> dict[str, Figure]:
-    """The plots, by their names in `CAPTIONS`."""
+    """Return the plots, by their names in `CAPTIONS`."""
     return {
         "latency": _latency(sweep),
         "gain": _gain(sweep),

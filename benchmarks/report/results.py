@@ -58,18 +58,18 @@ class Point:
         return np.array([getattr(seed.mean if name is None else seed.classes[name], metric) for seed in self.seeds])
 
     def mean(self, metric: str, name: str | None = None) -> float:
-        """The mean over seeds, of the named class or of all classes."""
+        """Return the mean over seeds, of the named class or of all classes."""
         return float(self._values(metric, name).mean())
 
     def deviation(self, metric: str, name: str | None = None) -> float | None:
-        """The standard deviation over seeds, which one seed cannot give."""
+        """Return the standard deviation over seeds, which one seed cannot give."""
         return float(self._values(metric, name).std(ddof=1)) if len(self.seeds) > 1 else None
 
     def interval(self, metric: str, name: str | None = None) -> Interval:
         return self.resampled.interval(metric, name)
 
     def minus(self, other: "Point", metric: str) -> Interval:
-        """The paired difference from another point that was scored on the same classes."""
+        """Return the paired difference from another point that was scored on the same classes."""
         return (self.resampled - other.resampled).interval(metric)
 
 
@@ -106,7 +106,7 @@ class Sweep:
         return self.has_enough_images and difference.excludes_zero
 
     def baseline(self, point: Point) -> Point | None:
-        """The same model, precision and boxes at the fewest steps; None for such a point itself."""
+        """Return the same model, precision and boxes at the fewest steps, or None for such a point itself."""
         return self._baselines.get(point)
 
     @cached_property
@@ -126,19 +126,19 @@ class Sweep:
         return baselines
 
     def gain(self, point: Point, metric: str) -> Interval | None:
-        """The paired difference from the point's baseline."""
+        """Return the paired difference from the point's baseline."""
         baseline = self.baseline(point)
         return point.minus(baseline, metric) if baseline else None
 
     def ranked(self, method: Method | None = None) -> list[Point]:
-        """Fastest first, the points that may be recommended: of one method, or of all that are like the first."""
+        """Return the points that may be recommended, fastest first: of one method, or of all like the first."""
         methods = [method] if method else [other for other in self.methods if other.is_like(self.methods[0])]
         points = [point for point in self.points if point.method in methods and not point.advice]
         return sorted(points, key=lambda point: point.latency.median)
 
     @cached_property
     def front(self) -> list[Point]:
-        """Fastest first, the points that are more accurate than every faster one."""
+        """The Pareto front, fastest first: the points that are more accurate than every faster one."""
         front: list[Point] = []
         for point in self.ranked():
             if not front or point.mean(self.metric) > front[-1].mean(self.metric):
@@ -150,11 +150,11 @@ class Sweep:
         return [point for point in timed_here if self.budget_ms is None or point.latency.p90 <= self.budget_ms]
 
     def most_accurate(self, method: Method | None = None) -> Point | None:
-        """The setting with the highest mean, of those whose p90 is within the budget."""
+        """Return the setting with the highest mean, of those whose p90 is within the budget."""
         return max(self._affordable(method), key=lambda point: point.mean(self.metric), default=None)
 
     def best(self, method: Method | None = None) -> Point | None:
-        """The fastest setting within the budget that is not really worse than the most accurate one."""
+        """Return the fastest setting within the budget that is not really worse than the most accurate one."""
         top = self.most_accurate(method)
         if top is None or not self.has_enough_images:
             return top

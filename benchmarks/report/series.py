@@ -21,7 +21,7 @@ class Series:
 
 
 def along(sweep: Sweep, axis: Axis) -> list[Series]:
-    """Every model's series. One step serves both ensemble rules, so its point starts the series of each."""
+    """Return every model's series. One step serves both ensemble rules, so its point starts the series of each."""
     groups: dict[tuple[Method, str, int, str], dict[int, Point]] = {}
     for point in sweep.points:
         if point.setting is None:
@@ -39,7 +39,7 @@ def along(sweep: Sweep, axis: Axis) -> list[Series]:
 
 
 def describe(series: Series, axis: Axis, sweep: Sweep) -> str:
-    """A series' key in a plot, without the ensemble rule or what all series share."""
+    """Return a series' label in a plot, without the ensemble rule or what all series share."""
     words = [series.method.name] if len(sweep.methods) > 1 else []
     if len({point.setting.precision for point in sweep.points if point.setting}) > 1:
         words.append(series.precision.upper())

@@ -18,7 +18,7 @@ from ...data.result_files import are_upright, read_results
 from ...data.sources import absolute
 from ...engine import ENSEMBLES
 from ...engine.backends.tensorrt import library
-from ...engine.bundle import Bundle, Manifest, open_model
+from ...engine.bundle import Manifest, open_model
 from ...engine.detector import Detector
 from ...engine.settings import Options, Settings
 from ...engine.tiling import representative_tile
@@ -67,16 +67,16 @@ class Request:
 
 
 def runs_of(manifest: Manifest, manifests: Sequence[Manifest], request: Request) -> list[Settings]:
-    """The runs of one model on each image, where `manifests` are those of all the models.
+    """Return the runs of one model on each image, where `manifests` are those of all the models.
 
-    A model with fixed steps or boxes keeps its own while the others are swept. If no model can take the values that
+    A model with fixed steps or boxes keeps them while the others are swept. If no model can take the values that
     were asked for, `Settings` refuses them and says why.
     """
     steps = sorted(set(request.steps)) or ([1, 2, 4] if manifest.timesteps else [1])
     if not manifest.timesteps and any(other.timesteps for other in manifests):
         steps = [1]
-    shares = (1,) if manifest.learnt_boxes else (6, 3, 1)
-    boxes = sorted(set(request.boxes) or {max(1, manifest.boxes // share) for share in shares})
+    divisors = (1,) if manifest.learnt_boxes else (6, 3, 1)
+    boxes = sorted(set(request.boxes) or {max(1, manifest.boxes // divisor) for divisor in divisors})
     if manifest.learnt_boxes and not all(other.learnt_boxes for other in manifests):
         boxes = [manifest.boxes]
     seeds = request.seeds[:1] if manifest.learnt_boxes else request.seeds
@@ -93,12 +93,12 @@ def runs_of(manifest: Manifest, manifests: Sequence[Manifest], request: Request)
 
 
 def _names(request: Request) -> list[str]:
-    """A model goes by its folder's name, or by its whole path if that name is not unique."""
+    """Return each model's name: that of its folder, or its whole path if that name is not unique."""
     short = [absolute(model).name if model else "built-in" for model in request.models]
     names = [name if short.count(name) == 1 else str(model) for name, model in zip(short, request.models, strict=True)]
-    every = [*names, *(files.name for files in request.results)]
-    for name in every:
-        if every.count(name) > 1:
+    all_names = [*names, *(files.name for files in request.results)]
+    for name in all_names:
+        if all_names.count(name) > 1:
             raise DiffdetError(
                 f"two detectors are called {name}; give each --model once, and each --results its own name"
             )
@@ -106,7 +106,7 @@ def _names(request: Request) -> list[str]:
 
 
 def _labels_for(samples: Sequence[Sample], detects_upright: bool, request: Request) -> tuple[Sequence[Sample], bool]:
-    """The labels that a detector is scored on, and whether they are all upright."""
+    """Return the labels that a detector is scored on, and whether they are all upright."""
     if detects_upright:
         return upright(samples), True
     if request.upright:  # the scorer matches a label that is marked upright with the detections' upright boxes
@@ -120,7 +120,7 @@ def _scored_classes(samples: Sequence[Sample], classes: tuple[str, ...]) -> froz
 
 
 def _typical_frame(samples: Sequence[Sample], settings: Settings) -> tuple[np.ndarray, str]:
-    """The pixels to time, and their description: the fullest image of the median size, or one tile of it."""
+    """Return the pixels to time, and their description: the fullest image of the median size, or one tile of it."""
     areas = [np.prod(open_image(sample.image, settings.read_options).shape) for sample in samples]
     median = sorted(areas)[len(areas) // 2]
     sample = max((s for s, area in zip(samples, areas, strict=True) if area == median), key=lambda s: len(s.boxes))
@@ -131,6 +131,7 @@ def _typical_frame(samples: Sequence[Sample], settings: Settings) -> tuple[np.nd
 
 
 def _advice(detector: Detector) -> str | None:
+    """Return why this detector's settings must not be recommended, if there is a reason."""
     is_int8_on_rtx = (detector.backend, detector.precision) == ("tensorrt", "int8") and library.library().rtx
     return INT8_ON_RTX if is_int8_on_rtx else None
 
@@ -189,7 +190,7 @@ class _Model:
 
     def score(self, detector: Detector) -> list[_Scored]:
         scorers = [Scorer(detector.classes) for _ in self._variants]
-        for sample in progress(self._samples, f"sweeping {detector.precision}", len(self._samples)):
+        for sample in progress(self._samples, f"scoring {detector.precision}", len(self._samples)):
             for scorer, found in zip(scorers, sweep_image(detector, sample.image, self._variants), strict=True):
                 scorer.add(sample, found)
         by_setting: dict[Setting, list[Scorer]] = {}
@@ -209,7 +210,7 @@ class _Model:
 
 
 def _score_files(files: ResultFiles, samples: Sequence[Sample], classes: tuple[str, ...], request: Request) -> Point:
-    """Result files are scored on the first model's `classes`, so that the two means compare."""
+    """Score result files on the first model's `classes`, so that the two means compare."""
     scored, unknown = _scored_classes(samples, classes), unknown_classes(samples, classes)
     results = read_results(
         files.path, samples, request.class_map, [name for name in classes if class_key(name) in scored]
@@ -254,24 +255,3 @@ def run(samples: Sequence[Sample], dataset: str, request: Request) -> Sweep:
         points=[*points, *others],
         refinement=refinement,
     )
-
-
-def check_can_save(models: Sequence[Path | None]) -> None:
-    """Refuse, before any measuring, models whose default `save_default` could not change."""
-    if len(models) > 1:
-        raise DiffdetError("--save-default changes one bundle; run it with a single --model")
-    bundle = Bundle.open(models[0])
-    if not bundle.writable:
-        raise DiffdetError(f"{bundle.path} cannot be changed; copy that folder, and give the copy as --model")
-
-
-def save_default(point: Point) -> None:
-    """Write a point's setting into its bundle's manifest. The precision holds only for the back end that ran."""
-    assert point.setting and point.method.backend
-    bundle = Bundle.open(point.method.path)
-    precision, steps, boxes, ensemble = point.setting
-    precisions = {**bundle.manifest.precisions, point.method.backend: precision}
-    saved = replace(
-        bundle.manifest, steps=steps, boxes=boxes, fixed_boxes=True, ensemble=ensemble, precisions=precisions
-    )
-    saved.write(bundle.path)

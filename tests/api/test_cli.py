@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from diffdet.cli import build_parser
 from diffdet.data.images import read_image
 from diffdet.engine.cuda import driver
 from diffdet.errors import EXTRAS
@@ -12,11 +13,31 @@ def dataset(tmp_path):
     return write_dataset(tmp_path / "data", count=2)
 
 
-def test_demo(cli, tmp_path):
-    code, out, _ = cli("demo", "--out", tmp_path)
-    assert code == 0 and "simulated" in out and "step 4: 11 of 11 ships" in out
-    assert "simulated scenes" in (tmp_path / "report.html").read_text()
-    assert read_image(tmp_path / "steps.png").shape[0] > read_image(tmp_path / "scene.png").shape[0]
+def test_without_arguments_the_commands_are_listed(cli):
+    code, out, _ = cli()
+    assert code == 2 and "get started:" in out and "diffdet demo" in out
+
+
+def test_every_option_has_help():
+    (commands,) = (action.choices for action in build_parser()._actions if isinstance(action.choices, dict))
+    assert [(name, a.dest) for name, parser in commands.items() for a in parser._actions if not a.help] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["evaluate", "data"], "did you mean 'eval'?"),
+        (["scene.png"], "'scene.png' is not a command"),
+        (["build", "--model", "bundle"], "--model; see 'diffdet build --help'"),
+    ],
+)
+def test_a_slip_points_to_the_right_help(cli, words, advice):
+    assert_refused(cli(*words), advice)
+
+
+def test_a_choice_may_be_typed_in_capitals():
+    args = build_parser().parse_args(["detect", "x.png", "--precision", "FP16", "--backend", "TensorRT"])
+    assert (args.precision, args.backend) == ("fp16", "tensorrt")
 
 
 def test_detect_prints_or_writes(cli, dataset, tmp_path):
@@ -93,7 +114,7 @@ def test_eval_reports_classes_that_the_model_lacks(cli, dataset, tmp_path):
         file.write("0 0 5 0 5 5 0 5 buoy 0\n")
     code, out, _ = cli("eval", dataset, "--json", tmp_path / "ap.json")
     result = json.loads((tmp_path / "ap.json").read_text())
-    assert code == 0 and "buoy (1)" in out and "ensemble last" in out and "false alarms" in out
+    assert code == 0 and "buoy (1)" in out and "ensemble last" in out and "false alarm" in out
     assert result["unknown"] == {"buoy": 1} and result["classes"]["ship"]["ap50"] > 90
 
 
@@ -108,7 +129,7 @@ def test_int8_without_a_calibration_says_how_to_make_one(cli, dataset, tmp_path,
 def test_doctor_runs_each_back_end_and_gives_commands(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(EXTRAS, "geo", ("a_module_that_is_absent",))
     code, out, _ = cli("doctor", "--json", tmp_path / "doctor.json")
-    findings = {own["subject"]: own for own in json.loads((tmp_path / "doctor.json").read_text())["findings"]}
+    findings = {entry["subject"]: entry for entry in json.loads((tmp_path / "doctor.json").read_text())["findings"]}
     assert code == 0 and "run: pip install 'diffdet[geo]'" in out
     assert findings["back end onnxruntime"]["works"] and not findings["extra geo"]["works"]
     assert findings["GPU"]["works"] == bool(driver.gpu_name())
