@@ -10,10 +10,10 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ...data.drawing import draw_outlines
 from ...data.results import Detections
 from ...errors import plural
 from ...geometry.boxes import corners, le90
-from ..evaluation.pictures import draw_outlines
 from .trajectory import StepBoxes
 
 Colour = tuple[int, int, int]

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from ...data.drawing import encode
+from ...data.drawing import draw_outlines, encode
 from ...data.images import open_image
 from ...data.levels import ReadOptions
 from ...geometry.boxes import corners
@@ -17,15 +17,6 @@ _GREEN, _BLUE, _YELLOW, _RED, _GREY = (60, 220, 120), (70, 170, 255), (255, 225,
 _SIDE = 1024  # the picture's longer side
 _LARGEST_WHOLE = 2048  # in a larger scene shrunk to `_SIDE`, objects would vanish
 _FONT, _FONT_SCALE, _LINE = cv2.FONT_HERSHEY_SIMPLEX, 0.5, 16  # the height of a line of text, in pixels
-_SUBPIXEL_BITS = 4
-
-
-def draw_outlines(
-    canvas: np.ndarray, outlines: np.ndarray, colour: tuple[int, ...], weight: int, smooth: bool = True
-) -> None:
-    """Draw closed outlines (n, 4, 2), in pixels, at subpixel positions. `smooth` antialiases them."""
-    points = np.round((outlines - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
-    cv2.polylines(canvas, list(points), True, colour, weight, cv2.LINE_AA if smooth else cv2.LINE_8, _SUBPIXEL_BITS)
 
 
 def _window(image: ImageMistakes, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
