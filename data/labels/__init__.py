@@ -1,7 +1,7 @@
-"""Labelled datasets.
+"""Reads labelled datasets.
 
-`dataset` asks each reader whether a path is its own. A format's reader only reports what its file states, as
-`Annotation`s; `annotation` holds those statements against each other and the image, and makes the `Sample`.
+`dataset` chooses the reader for a path. Each format's reader returns what its file states about each object, as an
+`Annotation`. `annotation` checks those against each other and against the image, and builds the image's `Sample`.
 """
 
 from .dataset import read_dataset

@@ -5,35 +5,47 @@ from pathlib import Path
 from typing import Protocol
 
 from ...errors import DiffdetError
-from . import coco, cvat, description, folders
-from .layout import SPLITS, Request
+from . import coco, cvat, folders, yolo_dataset
+from .layout import SPLITS, DatasetRequest
 from .sample import Sample
 
 __all__ = ["SPLITS", "read_dataset"]
 
 
 class DatasetReader(Protocol):
-    def owns(self, path: Path) -> bool: ...
+    """A module that reads one kind of dataset."""
 
-    def read(self, path: Path, request: Request) -> list[Sample]: ...
+    def can_read(self, path: Path) -> bool: ...
+
+    def read(self, path: Path, request: DatasetRequest) -> list[Sample]: ...
 
 
-_READERS: tuple[DatasetReader, ...] = (folders, description, coco, cvat)
+_READERS: tuple[DatasetReader, ...] = (folders, yolo_dataset, coco, cvat)
 
 
 def read_dataset(
     path: Path, splits: Sequence[str] = SPLITS["val"], images: Path | None = None, strict: bool = False
 ) -> list[Sample]:
-    """A folder, or a YOLO YAML, COCO JSON or CVAT XML file. One with splits gives the first of `splits` that it has.
+    """Read a dataset's labels, and check them against its images.
 
-    With `strict`, a folder without such a split is refused, and not taken whole.
+    Args:
+        path: a folder, or a YOLO YAML, COCO JSON or CVAT XML file.
+        splits: names of splits in order of preference. The first that the dataset has is read.
+        images: the folder of images, if they are not where the format keeps them.
+        strict: refuse a dataset that has no splits. Otherwise all of it is read.
+
+    Returns:
+        One sample for each image.
+
+    Raises:
+        DiffdetError: the format is unknown, the split is missing, or a label is malformed or does not fit its image.
     """
-    for given in filter(None, (path, images)):
-        if not given.exists():
+    for given in (path, images):
+        if given is not None and not given.exists():
             raise DiffdetError(f"{given} does not exist; check the path")
     for reader in _READERS:
-        if reader.owns(path):
-            return reader.read(path, Request(splits, images, strict))
+        if reader.can_read(path):
+            return reader.read(path, DatasetRequest(splits, images, strict))
     raise DiffdetError(
         f"{path} is not a dataset; name a folder of images and labels, or a YOLO YAML, COCO JSON or CVAT XML file"
     )

@@ -1,12 +1,13 @@
-"""DOTA's label files: four corners in pixels, a class and a flag on each line."""
+"""Reads DOTA's label files: four corners in pixels, a class and a difficult flag on each line."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...errors import plural
 from .annotation import Annotation
-from .fields import difficulty, naming, points
-from .text import CLASS_COLUMN, NUMBER, Row, rows
+from .fields import errors_at, parse_difficult, parse_points
+from .text import CLASS_COLUMN, NUMBER, Row, read_rows
 
 FOLDERS = ("labeltxt", "annfiles")
 
@@ -16,25 +17,28 @@ _HEADER = re.compile(
 _REMEDY = "write it as 'x1 y1 x2 y2 x3 y3 x4 y4 class [difficult]', or start it with # if it is a comment"
 
 
-def owns(path: Path) -> bool:
+def can_read(path: Path) -> bool:
     return path.suffix.lower() == ".txt"
 
 
 def starts_with_object(path: Path) -> bool:
-    """Whether the first object has a word for its class, which YOLO's never has."""
-    first = next(rows(path, _HEADER), None)
+    """Return whether the first line is a DOTA object: eight numbers, then a word. YOLO's lines have no words."""
+    first = next(read_rows(path, _HEADER), None)
     if first is None or len(first.fields) < 9:
         return False
     return all(map(NUMBER.fullmatch, first.fields[:8])) and not NUMBER.fullmatch(first.fields[8])
 
 
 def _class_and_flag(row: Row) -> tuple[str, bool]:
-    """A class may have several words, as long as none of them could be another column."""
+    """Return a line's class and whether it is difficult.
+
+    A class may have several words, as long as none of them could be another column.
+    """
     words, difficult = row.fields[8:], False
     if re.fullmatch(r"-?\d*\.\d+", words[0]):
         raise ValueError(f"the class is the number {words[0]} (YOLO labels need a YAML file or classes.txt)")
     if len(words) > 1 and (NUMBER.fullmatch(words[-1]) or words[-1].lower() in ("true", "false", "nan")):
-        difficult = difficulty(words.pop())
+        difficult = parse_difficult(words.pop())
     name = " ".join(words)
     if len(words) > 1:
         numeric = [word for word in words if NUMBER.fullmatch(word)]
@@ -46,12 +50,13 @@ def _class_and_flag(row: Row) -> tuple[str, bool]:
 
 def read(path: Path, shape: Sequence[int]) -> list[Annotation]:
     annotations = []
-    for row in rows(path, _HEADER):
-        with naming(row.place, _REMEDY):
+    for row in read_rows(path, _HEADER):
+        with errors_at(row.location, _REMEDY):
             if len(row.fields) < 9:
                 numeric = all(map(NUMBER.fullmatch, row.fields))
                 hint = " (YOLO labels need a YAML file or classes.txt)" if numeric else ""
-                raise ValueError(f"it has {len(row.fields)} fields{hint}")
-            outline = points(row.fields[:8])
-            annotations.append(Annotation(row.place, *_class_and_flag(row), outline=outline))
+                raise ValueError(f"it has {plural(len(row.fields), 'field')}{hint}")
+            outline = parse_points(row.fields[:8])
+            name, difficult = _class_and_flag(row)
+            annotations.append(Annotation(row.location, name, difficult, outline=outline))
     return annotations

@@ -1,4 +1,4 @@
-"""Where datasets keep things: splits, and the folders of images and of labels."""
+"""Finds a dataset's splits, and its folders of images and of labels."""
 
 import re
 from collections import Counter
@@ -19,15 +19,15 @@ LABEL_FOLDERS = (*dota.FOLDERS, "labelxml", "annotations", "labels")
 
 
 @dataclass(frozen=True)
-class Request:
-    """The part of a dataset that is wanted."""
+class DatasetRequest:
+    """The part of a dataset that the caller wants."""
 
-    splits: Sequence[str]  # the first of these that it has
-    images: Path | None = None  # their folder, if the user named it
-    strict: bool = False  # a dataset without splits is refused, and not taken whole
+    splits: Sequence[str]  # in order of preference
+    images: Path | None = None  # the folder of images, if the user named it
+    strict: bool = False  # refuse a dataset without splits; otherwise all of it is read
 
     def choose(self, dataset: Path, present: Iterable[str]) -> str | None:
-        """The wanted split among the names `present`, or None if the dataset is to be taken whole."""
+        """Return the requested split among the names `present`, or None if the whole dataset is to be read."""
         names = {name.lower(): name for name in present}
         for split in self.splits:
             if split.lower() in names:
@@ -37,12 +37,13 @@ class Request:
         return None
 
     def no_split(self, dataset: Path) -> DiffdetError:
+        """Return the error for a dataset that lacks the requested split."""
         return DiffdetError(
             f"{dataset} has no split {self.splits[0]!r}; choose another --split, or name the split's own folder"
         )
 
     def named_for_split(self, paths: Sequence[Path]) -> list[Path]:
-        """Those with the wanted split as a word of their name, as instances_val2017.json has."""
+        """Return the paths that have the requested split as a word of their name, as instances_val2017.json does."""
         for split in self.splits:
             word = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
             named = [path for path in paths if word.search(path.stem.lower())]
@@ -52,53 +53,61 @@ class Request:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Without hidden ones, and the one that macOS adds to a ZIP file."""
-    return sorted(own for own in folder.iterdir() if not own.name.startswith((".", "__MACOSX")) and own.is_dir())
+    """Return a folder's subfolders, sorted, without hidden ones and the one that macOS adds to a ZIP file."""
+    return sorted(
+        child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX")) and child.is_dir()
+    )
 
 
-def tree(folder: Path) -> list[Path]:
-    """A folder and all below it. Links are followed, but not in a circle."""
-    found, seen = [folder], {folder.resolve()}
-    for parent in found:
-        for own in subfolders(parent):
-            if own.resolve() not in seen:
-                seen.add(own.resolve())
-                found.append(own)
-    return sorted(found)
+def folder_tree(folder: Path) -> list[Path]:
+    """Return a folder and all folders below it, sorted. Links are followed, but no folder is visited twice."""
+    folders, seen = [folder], {folder.resolve()}
+    for parent in folders:  # the list grows as subfolders are found
+        for child in subfolders(parent):
+            if child.resolve() not in seen:
+                seen.add(child.resolve())
+                folders.append(child)
+    return sorted(folders)
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:
-    """The first of these that `folder` has, in any letter case."""
-    children = {own.name.lower(): own for own in subfolders(folder)}
+    """Return the subfolder with the first of `names` that exists, in any letter case."""
+    children = {child.name.lower(): child for child in subfolders(folder)}
     return next((children[name.lower()] for name in names if name.lower() in children), None)
 
 
-def label_folder_of(images: Path) -> Path | None:
-    """YOLO's rule: the last `images` in the path becomes `labels`. Roboflow's DOTA export has `labelTxt` there."""
+def yolo_label_folder(images: Path) -> Path | None:
+    """Return the label folder for a folder of images by YOLO's rule, or None if it does not exist.
+
+    The last `images` in the path becomes `labels`. Roboflow's DOTA export has `labelTxt` there.
+    """
     images = absolute(images)
-    for part in (images, *images.parents):
-        if part.name.lower() == "images":
-            twin = subfolder(part.parent, "labels", *dota.FOLDERS)
-            if twin and (twin / images.relative_to(part)).is_dir():
-                return twin / images.relative_to(part)
+    for ancestor in (images, *images.parents):
+        if ancestor.name.lower() == "images":
+            labels = subfolder(ancestor.parent, "labels", *dota.FOLDERS)
+            if labels and (labels / images.relative_to(ancestor)).is_dir():
+                return labels / images.relative_to(ancestor)
             break
     return None
 
 
 def find_listed(path: Path, names: Sequence[str], images: Path | None, split: str) -> list[Path]:
-    """The images that the annotation file at `path` lists: in `images`, else near it."""
+    """Return the paths of the images `names` that the annotation file at `path` lists.
+
+    They are searched for in `images` if it is given, and otherwise in the usual folders near the file.
+    """
     if not names:
         raise DiffdetError(f"{path} lists no images; check that it is the annotation file")
-    home = absolute(path).parent
-    near = (f"images/{split}", split, "", "images", "JPEGImages", "data")
-    folders = [images] if images else [root / name for root in (home, home.parent) for name in near]
-    # Some tools write the path that an image had on their machine.
-    for forms in (names, [PurePosixPath(name).name for name in names]):
-        folder = next((folder for folder in folders if (folder / forms[0]).is_file()), None)
+    parent = absolute(path).parent
+    usual_folders = (f"images/{split}", split, "", "images", "JPEGImages", "data")
+    folders = [images] if images else [root / name for root in (parent, parent.parent) for name in usual_folders]
+    # Some tools write the path that an image had on their machine, so the bare file names are tried too.
+    for relative_paths in (names, [PurePosixPath(name).name for name in names]):
+        folder = next((folder for folder in folders if (folder / relative_paths[0]).is_file()), None)
         if folder:
-            name, count = Counter(forms).most_common(1)[0]
+            name, count = Counter(relative_paths).most_common(1)[0]
             if count > 1:
                 raise DiffdetError(f"{path} lists {name} twice; give each image one entry")
-            return [folder / name for name in forms]
+            return [folder / name for name in relative_paths]
     where = f"in {images}" if images else "near it"
     raise DiffdetError(f"{path} lists {names[0]}, which is not {where}; name the images' folder with --images")

@@ -1,4 +1,4 @@
-"""Files that list class names."""
+"""Reads files that list class names."""
 
 import re
 from collections import Counter
@@ -10,6 +10,7 @@ from .coco import Coco
 
 
 def _listed_names(path: Path) -> list[str]:
+    """Return the name on each line. If the lines are numbered 0, 1, 2 and so on, the numbers are dropped."""
     lines = [line.partition(" # ")[0].strip() for line in read_text(path).splitlines()]
     lines = [line for line in lines if line and not line.startswith("#")]
     numbered = [re.fullmatch(rf"{number}[\s:,;]+(.+)", line) for number, line in enumerate(lines)]
@@ -19,14 +20,18 @@ def _listed_names(path: Path) -> list[str]:
 
 
 def _category_names(path: Path) -> list[str]:
-    """Roboflow adds a root category, which may repeat a class's name. A model has an output for it all the same."""
+    """Return a COCO file's category names in the order of their ids.
+
+    Roboflow adds a root category, which may repeat a class's name. A model has an output for it all the same, so it is
+    kept as NAME-root.
+    """
     coco = Coco(path)
     counts = Counter(coco.classes.values())
-    return [f"{name}-root" if key in coco.roots and counts[name] > 1 else name for key, name in coco.classes.items()]
+    return [f"{name}-root" if key in coco.root_ids and counts[name] > 1 else name for key, name in coco.classes.items()]
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    """One name a line, or the categories of a COCO or LVIS `.json` file in the order of their ids."""
+    """Return the class names in a text file, one on each line, or the categories of a COCO or LVIS `.json` file."""
     names = _category_names(path) if path.suffix.lower() == ".json" else _listed_names(path)
     if not names:
         raise DiffdetError(f"{path} is empty; list each class once")

@@ -1,4 +1,4 @@
-"""Datasets with a label file for each image: which file goes with which image, and which reader with which file."""
+"""Pairs images with their label files, and each label file with its reader, in datasets with a file for each image."""
 
 import re
 import unicodedata
@@ -15,64 +15,70 @@ from ..files import read_bytes
 from ..images import open_image
 from ..sources import listing
 from . import dota, labelme, voc
-from .annotation import Annotation, boxes_differ, edges_differ, make_sample
+from .annotation import Annotation, boxes_differ, make_sample, xyxy_differ
 from .layout import SPLIT_NAMES
 from .sample import Sample, class_key
-from .yolo import Yolo
+from .yolo import YoloReader
 
 _COMPANIONS = ("classes", "labelmap", "labels.", "notes", "readme", "license", "licence", *SPLIT_NAMES)
 _OBJECT_LINE = re.compile(rb"^[^\w\n]*(\d[\d.]*([eE][-+]?\d+)?[^\w.\r\n]+){4}\d", re.MULTILINE)  # five numbers
 
 
 class LabelReader(Protocol):
-    def owns(self, path: Path) -> bool: ...
+    """Reads the objects in one image's label file. `shape` is the image's (height, width, ...)."""
+
+    def can_read(self, path: Path) -> bool: ...
 
     def read(self, path: Path, shape: Sequence[int]) -> list[Annotation]: ...
 
 
-def fold(name: str) -> str:
-    """A file name as Windows and macOS compare it."""
+def fold_case(name: str) -> str:
+    """Return a file name in the form in which Windows and macOS compare it."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def label_files(folder: Path) -> list[Path]:
-    """The files directly inside `folder` that may hold one image's labels."""
+    """Return the files directly inside `folder` that may hold one image's labels."""
     return [
         path
         for path in listing(folder, [".txt", ".xml", ".json"])
-        if dota.owns(path) or voc.owns(path) or labelme.owns(path)
+        if dota.can_read(path) or voc.can_read(path) or labelme.can_read(path)
     ]
 
 
 def is_companion(path: Path) -> bool:
-    """Whether a text file is a README, a list of classes or the like: it is named so, and holds no objects."""
+    """Return whether a text file is a README, a list of classes or the like: it is named so, and has no objects."""
     if path.suffix.lower() != ".txt" or not path.name.lower().startswith(_COMPANIONS):
         return False
     return not _OBJECT_LINE.search(read_bytes(path))
 
 
 class ImageIndex:
-    """Finds an image by its path below its folder, with or without its suffix, or else by its name alone."""
+    """Finds the image that a label file or a split's list names, with or without the image's suffix.
+
+    The exact relative path is tried first, then that path in any letter case, and then the file name alone.
+    """
 
     def __init__(self, images: Mapping[Path, Path]) -> None:
-        """`images` gives each image's path below its folder."""
+        """`images` maps each image to its path relative to the folder of images."""
         self._exact: dict[str, list[Path]] = defaultdict(list)
         self._folded: dict[str, list[Path]] = defaultdict(list)
-        self._bare: dict[str, list[Path]] = defaultdict(list)
-        for image, below in images.items():
-            for form in (below, below.with_suffix("")):
+        self._by_name: dict[str, list[Path]] = defaultdict(list)
+        for image, relative in images.items():
+            for form in (relative, relative.with_suffix("")):
                 self._exact[form.as_posix()].append(image)
-                self._folded[fold(form.as_posix())].append(image)
-                self._bare[fold(form.name)].append(image)
+                self._folded[fold_case(form.as_posix())].append(image)
+                self._by_name[fold_case(form.name)].append(image)
 
     def find(self, name: str) -> Path | None:
-        found = self._exact.get(name) or self._folded.get(fold(name)) or self._bare.get(fold(name))
-        if found and len(found) > 1:
-            raise DiffdetError(f"{found[0]} and {found[1]} share a name, so labels cannot be paired; rename one")
-        return found[0] if found else None
+        """Return the image called `name`, or None. Two images that both fit are an error."""
+        matches = self._exact.get(name) or self._folded.get(fold_case(name)) or self._by_name.get(fold_case(name))
+        if matches and len(matches) > 1:
+            raise DiffdetError(f"{matches[0]} and {matches[1]} share a name, so labels cannot be paired; rename one")
+        return matches[0] if matches else None
 
     def pair(self, labels: Iterable[Path], folder: Path) -> tuple[dict[Path, list[Path]], list[Path]]:
-        """Each image's label files among `labels`, which lie below `folder`, and the label files without an image."""
+        """Return each image's label files among `labels`, which lie below `folder`, and those without an image."""
         paired: dict[Path, list[Path]] = defaultdict(list)
         orphans = []
         for path in labels:
@@ -85,22 +91,28 @@ class ImageIndex:
 
 
 def refuse_orphans(orphans: Sequence[Path]) -> None:
+    """Raise an error if there is any label file without an image."""
     if orphans:
         raise DiffdetError(f"{orphans[0]} has no image; add the image, use --images, or remove the label file")
 
 
 def _agree(first: Sample, second: Sample, shape: Sequence[int]) -> bool:
+    """Return whether two label files give an image the same objects, in the same order."""
     if list(map(class_key, first.names)) != list(map(class_key, second.names)):
         return False
     if first.xyxy is None or second.xyxy is None:  # there are no objects
         return True
     oriented = ~(first.upright | second.upright)
-    differ = np.where(oriented, boxes_differ(first.boxes, second.boxes), edges_differ(first.xyxy, second.xyxy, shape))
+    differ = np.where(oriented, boxes_differ(first.boxes, second.boxes), xyxy_differ(first.xyxy, second.xyxy, shape))
     return not differ.any()
 
 
 def _read_image(image: Path, readers: Mapping[Path, LabelReader]) -> Sample:
-    """A converter leaves a second label file beside the first. They must agree, and the one that says more is used."""
+    """Return an image's sample from its label files.
+
+    A converter often leaves a second label file beside the first. They must agree, and the one with more oriented
+    boxes, or else with more difficult flags, is used.
+    """
     shape = open_image(image).shape
     samples = {path: make_sample(image, shape, reader.read(path, shape)) for path, reader in readers.items()}
     if not samples:
@@ -112,19 +124,22 @@ def _read_image(image: Path, readers: Mapping[Path, LabelReader]) -> Sample:
     return samples[best]
 
 
-def read_pairs(pairs: Mapping[Path, Sequence[Path]], yolo: Yolo) -> list[Sample]:
-    """The samples of images with their label files. Only in YOLO does an image without one show no objects."""
+def read_pairs(pairs: Mapping[Path, Sequence[Path]], yolo: YoloReader) -> list[Sample]:
+    """Return the sample of each image in `pairs`, which gives its label files.
+
+    In a YOLO dataset, an image without a label file has no objects. In any other, it is an error.
+    """
     formats: tuple[LabelReader, ...] = (yolo, dota, labelme, voc)
-    readers = {
-        image: {path: next(reader for reader in formats if reader.owns(path)) for path in paths}
+    readers_by_image = {
+        image: {path: next(reader for reader in formats if reader.can_read(path)) for path in paths}
         for image, paths in pairs.items()
     }
-    labelled = [own for own in readers.values() if own]
-    if not labelled or not all(yolo in own.values() for own in labelled):
-        for image, own in readers.items():
-            if not own:
+    uses_yolo = [yolo in readers.values() for readers in readers_by_image.values() if readers]
+    if not uses_yolo or not all(uses_yolo):
+        for image, readers in readers_by_image.items():
+            if not readers:
                 raise DiffdetError(f"{image} has no label file; add one, without objects if it shows none")
-    samples = [_read_image(image, own) for image, own in readers.items()]
-    if any(yolo in own.values() for own in labelled) and yolo.legend:
-        return [replace(sample, class_ids=yolo.legend.names) for sample in samples]
+    samples = [_read_image(image, readers) for image, readers in readers_by_image.items()]
+    if any(uses_yolo) and yolo.schema:
+        return [replace(sample, class_ids=yolo.schema.names) for sample in samples]
     return samples

@@ -1,7 +1,7 @@
 """Reads any detector's result files as `Detections` for the images of a labelled dataset.
 
-A format's reader reports only what its files state, as a `Table`. `reading` finds the files, and ties their images
-and classes to the dataset's.
+Each format's reader returns what a file states, as a `Table`. `reading` finds the files, and matches their images and
+classes to the dataset's.
 """
 
 from .classes import Renaming, parse_class_map

@@ -1,4 +1,4 @@
-"""From the ids and names that result files give images to a dataset's samples."""
+"""Matches the image ids and names in result files to a dataset's samples."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ from .table import Key
 _DOTA_PATCH = re.compile(r".+__[\d.]+__\d+___\d+")
 
 
-def _endings(name: str) -> Iterator[str]:
+def _path_endings(name: str) -> Iterator[str]:
     """Yield a path's endings, longest first, each with and without its suffix, as `detect` would write them."""
     path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").lower())
     for start in range(len(path.parts)):
@@ -25,7 +25,7 @@ def _endings(name: str) -> Iterator[str]:
             yield ending.removesuffix(path.suffix)
 
 
-class ImageIndex:
+class SampleIndex:
     """Finds a sample by its COCO id, by the longest ending of its path, or by the number that is its stem."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
@@ -33,14 +33,15 @@ class ImageIndex:
         self._ids = {sample.image_id: index for index, sample in enumerate(samples) if sample.image_id is not None}
         self._names: dict[Key, set[int]] = defaultdict(set)
         for index, sample in enumerate(samples):
-            for ending in _endings(str(absolute(sample.image))):
+            for ending in _path_endings(str(absolute(sample.image))):
                 self._names[ending].add(index)
             if sample.image.stem.isdecimal():
                 self._names[int(sample.image.stem)].add(index)
-        self._found: dict[Key, int] = {}
-        self._claimed: dict[int, Key] = {}
+        self._index_by_key: dict[Key, int] = {}
+        self._key_by_index: dict[int, Key] = {}
 
     def _candidates(self, key: Key) -> set[int]:
+        """Return the indices of all samples that `key` could stand for."""
         if isinstance(key, int):
             # Where the dataset has numeric ids, a number is never a stem: mixing the two would pair wrong images.
             if isinstance(self._samples[0].image_id, int):
@@ -48,15 +49,15 @@ class ImageIndex:
             return self._names.get(key, set())
         if key in self._ids:
             return {self._ids[key]}
-        for ending in _endings(key):
+        for ending in _path_endings(key):
             if ending in self._names:
                 return self._names[ending]
         return self._names.get(int(key), set()) if key.isdecimal() else set()
 
     def find(self, key: Key, file: Path) -> int:
         """Return the index of the sample that `file` calls `key`. An unknown or ambiguous image is an error."""
-        if key in self._found:
-            return self._found[key]
+        if key in self._index_by_key:
+            return self._index_by_key[key]
         candidates = sorted(self._candidates(key))
         if not candidates:
             raise DiffdetError(f"{file} has results for the image {key!r}, which {self._advice(key)}")
@@ -64,16 +65,17 @@ class ImageIndex:
             first, second = (self._samples[index].image for index in candidates[:2])
             raise DiffdetError(f"in {file}, the image {key!r} could be {first} or {second}; name it with its folder")
         (index,) = candidates
-        earlier = self._claimed.setdefault(index, key)
+        earlier = self._key_by_index.setdefault(index, key)
         if str(earlier).lower() != str(key).lower():
             raise DiffdetError(
                 f"the results for {earlier!r} and for {key!r} would both count for {self._samples[index].image}; "
                 "keep only those of this dataset's images"
             )
-        self._found[key] = index
+        self._index_by_key[key] = index
         return index
 
     def _advice(self, key: Key) -> str:
+        """Return the end of the message for an unknown image: the likely cause, and the remedy."""
         if _DOTA_PATCH.fullmatch(str(key)):
             return "is a patch of a scene; merge the patches' results first, or give the patches as the dataset"
         first = self._samples[0]

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,21 +13,23 @@ from ...errors import DiffdetError
 from ...geometry.average_precision import nearest
 from ...geometry.boxes import from_corners, from_xyxy, to_xyxy
 from ..images import open_image
-from ..labels.layout import tree
+from ..labels.layout import folder_tree
 from ..labels.sample import Sample
-from ..labels.yolo import NAME_LISTS, legend_near
+from ..labels.yolo import NAME_LISTS, schema_near
 from ..results import Detections
 from ..sources import IMAGES, listing
 from .classes import ClassIndex
-from .images import ImageIndex
+from .images import SampleIndex
 from .json_formats import read_json
 from .table import Table
 from .text_formats import DOTA_NAME, read_csv, read_dota, read_yolo
 
 log = logging.getLogger(__name__)
 _FORMATS = "a folder of DOTA's Task1 files or of YOLO's text files, a COCO JSON file, or the output of 'diffdet detect'"
-_CUT_SCORE = 0.1  # results with no lower score than this were cut at a threshold
-_CHECKED_IMAGES, _CHECKED_LEAST = 200, 10  # how many images the plausibility checks read, and detections they need
+_CUT_SCORE = 0.1  # if every score is above this, the results were probably cut at a threshold
+_CHECKED_IMAGES = 200  # the plausibility checks read at most this many
+_MIN_CHECKED_DETECTIONS = 10  # with fewer, those checks conclude nothing
+_ON_UNSCORED, _ON_NOTHING = -2, -1  # the last two columns of the confusion matrix
 
 
 def _read_file(path: Path) -> Table:
@@ -40,15 +43,18 @@ def _read_file(path: Path) -> Table:
     raise DiffdetError(f"{path} is not in a result format that can be scored; name {_FORMATS}")
 
 
-def _one_folder(root: Path, files: Sequence[Path]) -> None:
+def _refuse_several_folders(root: Path, files: Sequence[Path]) -> None:
     folders = sorted({path.parent for path in files})
     if len(folders) > 1:
         raise DiffdetError(f"{root} holds results in both {folders[0]} and {folders[1]}; name one of them")
 
 
 def _read_folder(folder: Path) -> list[Table]:
-    """`detect` may have written the same results in several formats, of which the most exact is read."""
-    files = [path for inner in tree(folder) for path in listing(inner, (".json", ".csv", ".txt"))]
+    """Read the result files in and below a folder.
+
+    `detect` may have written the same results in several formats. Only the most exact of them is read.
+    """
+    files = [path for subfolder in folder_tree(folder) for path in listing(subfolder, (".json", ".csv", ".txt"))]
     for suffix in (".json", ".csv"):
         per_image = [
             path for path in files if path.suffix.lower() == suffix and Path(path.stem).suffix.lower() in IMAGES
@@ -58,47 +64,49 @@ def _read_folder(folder: Path) -> list[Table]:
     for task in ("task1_", "task2_"):
         per_class = [path for path in files if DOTA_NAME.fullmatch(path.name) and path.name.lower().startswith(task)]
         if per_class:
-            _one_folder(folder, per_class)
+            _refuse_several_folders(folder, per_class)
             return [read_dota(path) for path in per_class]
-    whole = [path for path in files if path.suffix.lower() == ".json"]
-    if len(whole) > 1:
-        raise DiffdetError(f"{folder} holds both {whole[0]} and {whole[1]}; name the one with the results")
-    if whole:
-        return [read_json(whole[0])]
+    json_files = [path for path in files if path.suffix.lower() == ".json"]
+    if len(json_files) > 1:
+        raise DiffdetError(f"{folder} holds both {json_files[0]} and {json_files[1]}; name the one with the results")
+    if json_files:
+        return [read_json(json_files[0])]
     texts = [path for path in files if path.suffix.lower() == ".txt" and path.name.lower() not in NAME_LISTS]
     if not texts:
         raise DiffdetError(f"{folder} holds no result files; name {_FORMATS}")
     # YOLO's files lie in labels/ or directly in the folder. A list of names further up may be another model's.
-    legend = legend_near(texts[0].parent, levels_up=int(texts[0].parent.name.lower() == "labels"))
-    names = legend.names if legend else {}
+    schema = schema_near(texts[0].parent, levels_up=int(texts[0].parent.name.lower() == "labels"))
+    names = schema.names if schema else {}
     return [read_yolo(path, str(path.relative_to(folder).with_suffix("")), names) for path in texts]
 
 
-def _what_lies_where(samples: Sequence[Sample], results: Sequence[Detections]) -> np.ndarray:
-    """Count some images' best detections by their class (rows) and by that of the object they lie on (columns).
+def _confusion_matrix(samples: Sequence[Sample], results: Sequence[Detections]) -> np.ndarray:
+    """Count the best detections of some images by their class (rows) and the class of the object under them.
 
-    Two more columns count those on an object of an unscored class, and those on nothing.
+    Two more columns count the detections on an object of an unscored class, and those on nothing.
     """
     classes = results[0].classes
-    lies_on = np.zeros((len(classes), len(classes) + 2), int)
-    stride = -(-len(samples) // _CHECKED_IMAGES)
-    for sample, found in zip(samples[::stride], results[::stride], strict=True):
-        best = found[: len(sample.boxes)]
+    confusion = np.zeros((len(classes), len(classes) + 2), int)
+    stride = math.ceil(len(samples) / _CHECKED_IMAGES)
+    for sample, detections in zip(samples[::stride], results[::stride], strict=True):
+        best = detections[: len(sample.boxes)]
         index, overlap = nearest(from_xyxy(to_xyxy(best.boxes)), from_xyxy(to_xyxy(sample.boxes)))
         labels = sample.labels(classes)[index]
-        np.add.at(lies_on, (best.labels, np.where(overlap < 0.5, -1, np.where(labels < 0, -2, labels))), 1)
-    return lies_on
+        columns = np.where(labels < 0, _ON_UNSCORED, labels)
+        columns = np.where(overlap < 0.5, _ON_NOTHING, columns)
+        np.add.at(confusion, (best.labels, columns), 1)
+    return confusion
 
 
-def _check_names(path: Path, classes: ClassIndex, detected: np.ndarray, lies_on: np.ndarray) -> None:
+def _check_names(path: Path, classes: ClassIndex, detected: np.ndarray, confusion: np.ndarray) -> None:
     """Refuse a class that only the results have if its boxes lie on a class that only the dataset has."""
     scored = len(classes.scored)
     for label in range(scored, len(classes.names)):
-        name, under = classes.names[label], int(lies_on[label, :scored].argmax())
-        if not detected[under] and lies_on[label, under] > lies_on[label, :-1].sum() / 2:
+        name, object_label = classes.names[label], int(confusion[label, :scored].argmax())
+        if not detected[object_label] and confusion[label, object_label] > confusion[label, :_ON_NOTHING].sum() / 2:
             raise DiffdetError(
                 f"{path} has the class {name}, which the dataset lacks, and those boxes lie on its "
-                f"{classes.names[under]}. Rename it with --class-map '{name}={classes.names[under]}', "
+                f"{classes.names[object_label]}. Rename it with --class-map '{name}={classes.names[object_label]}', "
                 f"or drop it with --class-map '{name}='"
             )
     extra = ", ".join(map(repr, classes.names[scored:][:20]))
@@ -111,39 +119,43 @@ def _check_names(path: Path, classes: ClassIndex, detected: np.ndarray, lies_on:
         log.warning("the dataset labels no %s: those detections are false alarms, and change no AP", extra)
 
 
-def _check_numbering(path: Path, classes: ClassIndex, lies_on: np.ndarray) -> None:
-    """Single classes are often confused, but most of a detector's boxes on objects have the right class."""
-    guessed = list(classes.guessed)
-    on_objects = lies_on[guessed, :-2]
-    if on_objects.sum() < _CHECKED_LEAST or lies_on[guessed, guessed].sum() >= on_objects.sum() / 2:
+def _check_numbering(path: Path, classes: ClassIndex, confusion: np.ndarray) -> None:
+    """Refuse results whose class numbers seem to differ from the dataset's.
+
+    A detector may confuse single classes, but most of its boxes that lie on objects have the right class.
+    """
+    assumed = list(classes.assumed)
+    on_objects = confusion[assumed, :_ON_UNSCORED]
+    if on_objects.sum() < _MIN_CHECKED_DETECTIONS or confusion[assumed, assumed].sum() >= on_objects.sum() / 2:
         return
-    on_objects[range(len(guessed)), guessed] = 0
-    row, under = np.unravel_index(on_objects.argmax(), on_objects.shape)
-    number, name = classes.guessed[guessed[row]], classes.names[guessed[row]]
+    on_objects[range(len(assumed)), assumed] = 0
+    row, object_label = np.unravel_index(on_objects.argmax(), on_objects.shape)
+    number, name = classes.assumed[assumed[row]], classes.names[assumed[row]]
     raise DiffdetError(
-        f"{path} seems to number its classes otherwise than the dataset: {number} is the dataset's {name}, but "
-        f"those boxes lie on {classes.names[under]}. Name the numbers with --class-map"
+        f"{path} seems to number its classes differently from the dataset: {number} is the dataset's {name}, but "
+        f"those boxes lie on {classes.names[object_label]}. Name the numbers with --class-map"
     )
 
 
-def _warn_of_low_ap(path: Path, results: Sequence[Detections], lies_on: np.ndarray) -> None:
-    """Name what makes AP lower than the detector deserves, but may be meant."""
-    checked, on_objects = lies_on.sum(), lies_on[:, :-1].sum()
-    if checked >= _CHECKED_LEAST and on_objects < 0.05 * checked:
+def _warn_of_low_ap(path: Path, results: Sequence[Detections], confusion: np.ndarray) -> None:
+    """Warn of anything that makes AP lower than the detector deserves, but that the user may have intended."""
+    checked, on_objects = confusion.sum(), confusion[:, :_ON_NOTHING].sum()
+    if checked >= _MIN_CHECKED_DETECTIONS and on_objects < 0.05 * checked:
         message = "only %d of %d top detections in %s lie on an object; check its image ids, columns and image sizes"
         log.warning(message, on_objects, checked, path)
-    empty = sum(not len(found) for found in results)
+    empty = sum(not len(detections) for detections in results)
     if empty:
         log.warning("%s has no detections for %d of the %d images", path, empty, len(results))
-    lowest = min(found.scores.min(initial=1) for found in results)
+    lowest = min(detections.scores.min(initial=1) for detections in results)
     if lowest > _CUT_SCORE:
         log.warning("the lowest score in %s is %.2f; AP needs the low ones too, as from detect --score 0", path, lowest)
 
 
 def _keep_classes(results: Sequence[Detections], kept: np.ndarray) -> list[Detections]:
-    """Leave classes without detections out of each result's `classes`."""
-    names, labels = tuple(itertools.compress(results[0].classes, kept)), kept.cumsum() - 1
-    return [replace(found, labels=labels[found.labels], classes=names) for found in results]
+    """Return the results with only the classes that the mask `kept` marks, which include all detected ones."""
+    names = tuple(itertools.compress(results[0].classes, kept))
+    labels = kept.cumsum() - 1  # the new label of each old one
+    return [replace(detections, labels=labels[detections.labels], classes=names) for detections in results]
 
 
 def read_results(
@@ -170,36 +182,39 @@ def read_results(
     if not class_keys:
         raise DiffdetError(f"{path} holds no detections; check that it is the right path")
 
-    image_index, class_index = ImageIndex(samples), ClassIndex(samples, class_map or {}, classes)
+    sample_index, class_index = SampleIndex(samples), ClassIndex(samples, class_map or {}, classes)
     image_parts, label_parts = [], []
     for table in tables:
         label_of = {key: class_index.label(key, table, len(class_keys) == 1) for key in dict.fromkeys(table.classes)}
         label_parts.append(np.array([label_of[key] for key in table.classes], np.int64))
-        image_parts.append(np.array([image_index.find(key, table.path) for key in table.images], np.int64))
+        image_parts.append(np.array([sample_index.find(key, table.path) for key in table.images], np.int64))
         if table.normalised and table.images:
-            table.corners *= open_image(samples[image_parts[-1][0]].image).shape[1::-1]
+            sample = samples[image_parts[-1][0]]  # a YOLO file is about one image
+            height, width = open_image(sample.image).shape[:2]
+            table.corners *= (width, height)
     images, labels = np.concatenate(image_parts), np.concatenate(label_parts)
     scores = np.concatenate([table.scores for table in tables]).astype(np.float32)
     outlines = np.concatenate([table.corners for table in tables])
     if np.abs(outlines).max() < 2:
-        raise DiffdetError(f"the coordinates in {path} are shares of the image; write them in pixels")
+        raise DiffdetError(f"the coordinates in {path} are fractions of the image's size; write them in pixels")
 
-    order = np.lexsort((-scores, images))
-    order = order[labels[order] >= 0]
+    order = np.lexsort((-scores, images))  # by image, then best first
+    order = order[labels[order] >= 0]  # without the dropped classes
+    rows_by_sample = np.split(order, np.searchsorted(images[order], np.arange(1, len(samples))))
     names = tuple(class_index.names)
     results = [
         Detections(from_corners(outlines[rows]).astype(np.float32), scores[rows], labels[rows], names)
-        for rows in np.split(order, np.searchsorted(images[order], np.arange(1, len(samples))))
+        for rows in rows_by_sample
     ]
     detected = np.bincount(labels[order], minlength=len(names)) > 0
-    lies_on = _what_lies_where(samples, results)
-    _check_names(path, class_index, detected, lies_on)
-    _check_numbering(path, class_index, lies_on)
-    _warn_of_low_ap(path, results, lies_on)
+    confusion = _confusion_matrix(samples, results)
+    _check_names(path, class_index, detected, confusion)
+    _check_numbering(path, class_index, confusion)
+    _warn_of_low_ap(path, results, confusion)
     return results if classes else _keep_classes(results, detected | class_index.declared(tables))
 
 
 def are_upright(results: Sequence[Detections]) -> bool:
     """Return whether every box lies along the image's axes, to within the rounding of a text file."""
-    boxes = np.concatenate([found.boxes for found in results])
+    boxes = np.concatenate([detections.boxes for detections in results])
     return bool((np.abs(np.sin(2 * boxes[:, 4])) * boxes[:, 2] < 0.1).all())

@@ -1,4 +1,4 @@
-"""Detections as a result file states them."""
+"""The form in which every reader returns a result file's detections."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DiffdetError
-from ..labels.fields import naming, numbers
+from ..labels.fields import errors_at, parse_numbers
 
 MAX_BYTES = 1 << 30  # of one file; COCO's 5,000 images with 300 detections each take 150 MB
 Key = int | str  # an id or number, or a name
@@ -23,25 +23,28 @@ class Table:
     classes: Sequence[Key]
     scores: np.ndarray  # (n,)
     corners: np.ndarray  # (n, 4, 2)
-    normalised: bool = False  # the corners are shares of the image's sides, not pixels
-    class_ids: Mapping[int, str] = field(default_factory=dict)  # the names that came with the results' numbers
-    sole_class: str | None = None  # that the file is named for, even if it is empty
+    normalised: bool = False  # the corners are fractions of the image's size, not pixels
+    class_ids: Mapping[int, str] = field(default_factory=dict)  # the name of each class number, if the file has them
+    sole_class: str | None = None  # the class in a DOTA file's name, which is known even if the file is empty
 
 
-def number_rows(rows: Sequence[Sequence[Any]], width: int, place: Callable[[int], str]) -> np.ndarray:
-    """Convert rows of a score and then coordinates to an array (n, width). `place` names a faulty row by its index."""
+def number_rows(rows: Sequence[Sequence[Any]], width: int, locate: Callable[[int], str]) -> np.ndarray:
+    """Convert rows that hold a score and then coordinates to an array (n, width), and check their values.
+
+    `locate` gives the file and line of a row from its index, for the message.
+    """
     try:
         values = np.array(rows, float).reshape(len(rows), width)
-        numbers([np.abs(values).max(initial=0)])
+        parse_numbers([np.abs(values).max(initial=0)])
     except (OverflowError, TypeError, ValueError):
         for index, row in enumerate(rows):  # slower, but it finds the row
-            with naming(place(index), "correct it"):
-                numbers(row)
+            with errors_at(locate(index)):
+                parse_numbers(row)
         raise
     outside = np.flatnonzero((values[:, 0] < 0) | (values[:, 0] > 1))
     if len(outside):
         raise DiffdetError(
-            f"{place(outside[0])}: its score is {values[outside[0], 0]:g}, not from 0 to 1; check the columns' order"
+            f"{locate(outside[0])}: its score is {values[outside[0], 0]:g}, not from 0 to 1; check the columns' order"
         )
     return values
 

@@ -1,4 +1,4 @@
-"""Result files with one detection on each line: DOTA's, YOLO's and diffdet's CSV."""
+"""Reads result files with one detection on each line: DOTA's, YOLO's and diffdet's CSV."""
 
 import csv
 import io
@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import DiffdetError
+from ...errors import DiffdetError, plural
 from ...geometry.boxes import corners
 from ..files import read_text
-from ..labels.fields import class_name, naming
-from ..labels.text import CLASS_COLUMN, rows
-from ..labels.yolo import CENTRE_COLUMNS, SHARES
+from ..labels.fields import errors_at, parse_class_name
+from ..labels.text import CLASS_COLUMN, read_rows
+from ..labels.yolo import CENTRE_COLUMNS, NORMALISED_RANGE
 from ..tables import BOX
 from .table import MAX_BYTES, Table, number_rows, upright_corners
 
@@ -32,46 +32,51 @@ def read_dota(path: Path) -> Table:
     ((task, name),) = DOTA_NAME.findall(path.name)
     layout = "image score " + ("x1 y1 x2 y2 x3 y3 x4 y4" if task == "1" else "xmin ymin xmax ymax")
     width = len(layout.split()) - 1
-    images, places, fields = [], [], []
-    for row in rows(path, _DOTA_HEADER, MAX_BYTES):
+    images, locations, fields = [], [], []
+    for row in read_rows(path, _DOTA_HEADER, MAX_BYTES):
         if len(row.fields) <= width:
-            raise DiffdetError(f"{row.place} has {len(row.fields)} fields; write it as '{layout}'")
+            raise DiffdetError(f"{row.location} has {plural(len(row.fields), 'field')}; write it as '{layout}'")
         images.append(" ".join(row.fields[:-width]))
         fields.append(row.fields[-width:])
-        places.append(row.place)
-    values = number_rows(fields, width, places.__getitem__)
+        locations.append(row.location)
+    values = number_rows(fields, width, lambda index: locations[index])
     outlines = values[:, 1:].reshape(-1, 4, 2) if task == "1" else upright_corners(values[:, 1:])
     return Table(path, images, [name] * len(images), values[:, 0], outlines, sole_class=name)
 
 
 def read_yolo(path: Path, image: str, class_ids: Mapping[int, str]) -> Table:
     """Read one image's upright or oriented boxes, as Ultralytics writes them with `save_txt` and `save_conf`."""
-    lines = list(rows(path, _YOLO_HEADER, MAX_BYTES))
+    lines = list(read_rows(path, _YOLO_HEADER, MAX_BYTES))
     width = len(lines[0].fields) if lines else 6
     for row in lines:
         if len(row.fields) in (5, 9):
             raise DiffdetError(
-                f"{row.place} has no score, and AP needs one. Save the results with scores: "
+                f"{row.location} has no score, and AP needs one. Save the results with scores: "
                 "save_conf=True in Ultralytics, or --format json in 'diffdet detect'"
             )
         if len(row.fields) != width or width not in (6, 10):
-            raise DiffdetError(f"{row.place} has {len(row.fields)} fields; write every line as {_YOLO_LINE}")
-    values = number_rows([row.fields[-1:] + row.fields[:-1] for row in lines], width, lambda index: lines[index].place)
-    scores, labels, shares = values[:, 0], values[:, 1], values[:, 2:]
+            raise DiffdetError(
+                f"{row.location} has {plural(len(row.fields), 'field')}; write every line as {_YOLO_LINE}"
+            )
+    score_first = [[row.fields[-1], *row.fields[:-1]] for row in lines]
+    values = number_rows(score_first, width, lambda index: lines[index].location)
+    scores, labels, coordinates = values[:, 0], values[:, 1], values[:, 2:]
     faults = {
         "its class is not a whole number": labels % 1 != 0,
         # A large turned box may have a corner far outside the image, but not all four.
-        "its coordinates are not shares of the image, from 0 to 1": shares.min(1) > SHARES[1],
+        "its coordinates are not fractions of the image's size, from 0 to 1": coordinates.min(1) > NORMALISED_RANGE[1],
     }
     if width == 6:
-        faults["its box is not in shares of the image, from 0 to 1"] = shares[:, :2].max(1) > SHARES[1]
-        shares = upright_corners(np.hstack([shares[:, :2] - shares[:, 2:] / 2, shares[:, :2] + shares[:, 2:] / 2]))
+        faults["its box is not in fractions of the image's size, from 0 to 1"] = (
+            coordinates[:, :2].max(1) > NORMALISED_RANGE[1]
+        )
+        centres, half_sides = coordinates[:, :2], coordinates[:, 2:] / 2
+        coordinates = upright_corners(np.hstack([centres - half_sides, centres + half_sides]))
     for fault, faulty in faults.items():
         if faulty.any():
-            raise DiffdetError(f"{lines[faulty.argmax()].place}: {fault}; write it as {_YOLO_LINE}")
-    return Table(
-        path, [image] * len(lines), labels.astype(int).tolist(), scores, shares.reshape(-1, 4, 2), True, class_ids
-    )
+            raise DiffdetError(f"{lines[faulty.argmax()].location}: {fault}; write it as {_YOLO_LINE}")
+    classes, outlines = labels.astype(int).tolist(), coordinates.reshape(-1, 4, 2)
+    return Table(path, [image] * len(lines), classes, scores, outlines, normalised=True, class_ids=class_ids)
 
 
 def read_csv(path: Path) -> Table:
@@ -82,7 +87,7 @@ def read_csv(path: Path) -> Table:
     start = header.start() if header else 0
     reader = csv.reader(io.StringIO(text[start:], newline=""), delimiter=delimiter, skipinitialspace=True)
     lines_before = text.count("\n", 0, start)
-    images, classes, places, fields = [], [], [], []
+    images, classes, locations, fields = [], [], [], []
     try:
         titles = [cell.strip().lower() for cell in next(reader, [])]
         if not set(_CSV_COLUMNS) <= set(titles):
@@ -92,16 +97,16 @@ def read_csv(path: Path) -> Table:
             cells = [cell.strip() for cell in row]
             if not any(cells) or [cell.lower() for cell in cells] == titles:
                 continue
-            places.append(f"{path}, line {lines_before + reader.line_num}")
-            with naming(places[-1], "correct it"):
+            locations.append(f"{path}, line {lines_before + reader.line_num}")
+            with errors_at(locations[-1]):
                 if len(cells) <= max(columns) or any(cells[len(titles) :]):
-                    raise ValueError(f"it has {len(cells)} fields, and the header {len(titles)}")
+                    raise ValueError(f"it has {plural(len(cells), 'field')}, and the header {len(titles)}")
                 image, name, *values = (cells[column] for column in columns)
-                name = class_name(name)
+                name = parse_class_name(name)
             images.append(_FORMULA_GUARD.sub("", image))
             classes.append(_FORMULA_GUARD.sub("", name))
             fields.append([value.replace(",", ".") for value in values])
     except csv.Error as error:
         raise DiffdetError(f"{path} is not CSV ({error}); check that it is the right file") from None
-    table = number_rows(fields, 6, places.__getitem__)
+    table = number_rows(fields, 6, lambda index: locations[index])
     return Table(path, images, classes, table[:, 0], corners(table[:, 1:]))

@@ -12,7 +12,7 @@ WIDTH, HEIGHT = 200, 100
 TURNED, UPRIGHT = np.array([60, 40, 50, 20, 0.5]), np.array([60, 40, 50, 20, 0])
 OUTLINE = corners(TURNED).ravel().round(3).tolist()
 PIXELS = " ".join(map(str, OUTLINE))
-SHARES = " ".join(f"{x:.6f}" for x in (corners(TURNED) / [WIDTH, HEIGHT]).ravel())
+NORMALISED = " ".join(f"{x:.6f}" for x in (corners(TURNED) / [WIDTH, HEIGHT]).ravel())
 CSV = "image,class,score,cx,cy,w,h,angle\nx/2.png,car,0.75,60,40,50,20,0.5\n"
 
 
@@ -36,7 +36,10 @@ def datasets(tmp_path_factory):
         for stem in (1, 2):
             write_picture(home / name / "images" / f"{stem}.png", np.zeros((HEIGHT, WIDTH, 3), np.uint8))
     write(home / "dota/labelTxt", {"1.txt": f"{PIXELS} ship 0", "2.txt": f"{PIXELS} car 0"})
-    write(home / "yolo", {"labels/1.txt": f"0 {SHARES}", "labels/2.txt": f"1 {SHARES}", "classes.txt": "ship\ncar"})
+    write(
+        home / "yolo",
+        {"labels/1.txt": f"0 {NORMALISED}", "labels/2.txt": f"1 {NORMALISED}", "classes.txt": "ship\ncar"},
+    )
     content = {
         "images": [{"id": 2, "file_name": "1.png"}, {"id": 1, "file_name": "2.png"}],
         "categories": [{"id": 3, "name": "ship"}, {"id": 7, "name": "car"}],
@@ -62,7 +65,7 @@ def datasets(tmp_path_factory):
         ("dota", coco(bbox=TURNED.tolist()), ["7=car"], TURNED),
         ("dota", coco(bbox=[60, 40, 50, 20, -np.degrees(0.5)]), ["7=car"], TURNED),
         ("yolo", {"labels/2.txt": "1 0.3 0.4 0.25 0.2 0.75"}, [], UPRIGHT),
-        ("yolo", {"2.txt": f"0 {SHARES} 0.75", "classes.txt": "car\nship"}, [], TURNED),
+        ("yolo", {"2.txt": f"0 {NORMALISED} 0.75", "classes.txt": "car\nship"}, [], TURNED),
         ("dota", {"2.png.csv": CSV}, [], TURNED),
         ("dota", {"2.png.csv": "Results\n\n" + CSV.replace(",", ";").replace("0.", "0,") + ";;;\n"}, [], TURNED),
     ],
@@ -82,22 +85,22 @@ def test_every_format_gives_the_same_detection(datasets, tmp_path, dataset, file
         ("dota", {"Task1_car.txt": f"\n2 {PIXELS}"}, "line 2 has 9 fields; write it as 'image score"),
         ("dota", {"Task1_car.txt": f"2 75 {PIXELS}"}, "score is 75"),
         ("dota", {"Task1_car.txt": f"2 nan {PIXELS}"}, "line 1: .* not finite"),
-        ("dota", {"Task1_car.txt": f"2 0.75 {SHARES}"}, "write them in pixels"),
+        ("dota", {"Task1_car.txt": f"2 0.75 {NORMALISED}"}, "write them in pixels"),
         ("dota", {"Task1_van.txt": f"2 0.75 {PIXELS}"}, "--class-map 'van=car'"),
         ("dota", {"Task1_van.txt": "2 0.75 0 0 9 0 9 9 0 9"}, "none of the classes"),
         ("dota", {"Task1_car.txt": f"a/2 1 {PIXELS}\nb/2 1 {PIXELS}"}, "would both count for"),
         ("dota", {"a/Task1_car.txt": "", "b/Task1_car.txt": ""}, "name one of them"),
         ("dota", {"Task1_car.txt": ""}, "no detections"),
         ("dota", {"2.png.csv": CSV.replace("car", "")}, "line 2: it has no class"),
-        ("dota", coco(), "class number 7, which nothing names"),
+        ("dota", coco(), "class number 7, but no name for it"),
         ("coco", coco(image_id=9), "image 9, which the dataset lacks"),
         ("coco", coco(score=None), "detection 1 has no score"),
         ("coco", coco(bbox=[1, 2, -3, 4]), "negative"),
-        ("coco", coco(angle=0.4), "'angle' bears on its shape"),
+        ("coco", coco(angle=0.4), "'angle' affects its shape"),
         ("coco", {"r.json": "[{"}, "not valid JSON"),
         ("coco", {"r.json": [3]}, "detection 1"),
-        ("yolo", {"2.txt": f"1 {SHARES}"}, "no score"),
-        ("yolo", {"2.txt": "1 60 40 50 20 0.75"}, "shares of the image"),
+        ("yolo", {"2.txt": f"1 {NORMALISED}"}, "no score"),
+        ("yolo", {"2.txt": "1 60 40 50 20 0.75"}, "fractions of the image"),
         ("yolo", {"2.txt": "0.3 0.4 0.25 0.2 0.75 1"}, "class is not a whole number"),
         ("yolo", {"notes.md": ""}, "holds no result files"),
     ],
@@ -111,14 +114,16 @@ def test_classes_numbered_otherwise_than_the_datasets_are_noticed(tmp_path):
     images = range(12)
     for stem in images:
         write_picture(tmp_path / "set/images" / f"{stem}.png", np.zeros((HEIGHT, WIDTH, 3), np.uint8))
-    write(tmp_path / "set", {"classes.txt": "ship\ncar", **{f"labels/{n}.txt": f"{n % 2} {SHARES}" for n in images}})
-    swapped = write(tmp_path / "out", {f"{n}.txt": f"{1 - n % 2} {SHARES} 0.9" for n in images})
+    write(
+        tmp_path / "set", {"classes.txt": "ship\ncar", **{f"labels/{n}.txt": f"{n % 2} {NORMALISED}" for n in images}}
+    )
+    swapped = write(tmp_path / "out", {f"{n}.txt": f"{1 - n % 2} {NORMALISED} 0.9" for n in images})
     samples = read_dataset(tmp_path / "set")
-    with pytest.raises(DiffdetError, match="number its classes otherwise"):
+    with pytest.raises(DiffdetError, match="number its classes differently"):
         read_results(swapped, samples)
     names = write(tmp_path, {"detector.txt": "car\nship"}) / "detector.txt"
     results = read_results(swapped, samples, parse_class_map([str(names)]))
-    assert [found.names for found in results] == [list(sample.names) for sample in samples]
+    assert [detections.names for detections in results] == [list(sample.names) for sample in samples]
 
 
 @pytest.mark.parametrize("option", ["van", "a=b c=d", "=car", "a=b,a=c"])

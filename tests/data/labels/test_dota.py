@@ -1,10 +1,54 @@
+"""DOTA's text files."""
+
 import numpy as np
 import pytest
 from diffdet import DiffdetError
 from diffdet.data.labels import read_dataset
+from label_files import (
+    DOTA,
+    assert_damage_is_handled,
+    assert_layout_gives_the_ship,
+    lay_out,
+    read_one,
+)
 from support import write_dataset
 
 CLEAN = "10 10 50 10 50 30 10 30 ship 0\n0 0 4.5 0 4.5 2 0 2 car 1\n"
+LAYOUTS = {
+    "dota in parts": {"val/images/part1/a.png": None, "val/labelTxt-v1.0/a.txt": DOTA, "train/b.png": None},
+    "dota under a yaml file": {
+        "valid/images/a.png": None,
+        "valid/labelTxt/a.txt": DOTA,
+        "data.yaml": "val: ../valid/images\nnames: [buoy, ship]",
+        "README.roboflow.txt": "Exported today",
+    },
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_same_object(tmp_path, layout):
+    assert_layout_gives_the_ship(tmp_path, LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_damaged_file_never_gives_a_traceback_or_a_broken_box(tmp_path, layout):
+    assert_damage_is_handled(tmp_path, LAYOUTS[layout])
+
+
+def test_an_image_without_a_file_is_refused_even_under_a_yaml_file(tmp_path):
+    with pytest.raises(DiffdetError, match=r"b\.png has no label file"):
+        read_dataset(lay_out(tmp_path / "dota", {**LAYOUTS["dota under a yaml file"], "valid/images/b.png": None}))
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"a.txt": DOTA, "a.jpg": None}, "share a name"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, files, cause):
+    with pytest.raises(DiffdetError, match=cause):
+        read_one(tmp_path, files)
 
 
 @pytest.fixture
