@@ -10,12 +10,12 @@ Array: TypeAlias = Any
 
 
 def namespace(array: Array) -> Any:
-    """The library that `array` belongs to. Never imports torch."""
+    """Return the library (NumPy, PyTorch or the ONNX tracer) that `array` belongs to, without importing torch."""
     if isinstance(array, (np.ndarray, np.generic)):  # torch.compile cannot trace `|`
         return np
     return array.tracer if hasattr(array, "tracer") else sys.modules["torch"]
 
 
 def columns(array: Array) -> list[Array]:
-    """Split the last axis."""
+    """Split an array (..., k) into k arrays (...)."""
     return [array[..., i] for i in range(array.shape[-1])]

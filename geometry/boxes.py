@@ -19,18 +19,32 @@ def as_boxes(boxes: ArrayLike) -> np.ndarray:
 
 
 def le90(boxes: Array) -> Array:
-    """The same rectangles (..., 5), written with w >= h and the angle in [-pi/2, pi/2)."""
+    """Rewrite boxes so that w >= h and the angle is in [-pi/2, pi/2). The rectangles stay the same.
+
+    Args:
+        boxes: (..., 5) as (cx, cy, w, h, angle in radians), in a NumPy array or a PyTorch tensor.
+
+    Returns:
+        The boxes (..., 5), of the same type.
+    """
     xp = namespace(boxes)
     cx, cy, w, h, angle = columns(boxes)
     angle = xp.where(w < h, angle + math.pi / 2, angle)
     angle = angle - math.pi * xp.floor(angle / math.pi + 0.5)
-    # Rounding can leave the angle a hair outside, and float32's own -pi/2 lies below the true one.
+    # Rounding can leave the angle just outside the range, and -pi/2 in float32 lies below the true value.
     angle = xp.clip(angle, -1.5707962, 1.5707962)
     return xp.stack([cx, cy, xp.maximum(w, h), xp.minimum(w, h), angle], -1)
 
 
 def corners(boxes: Array) -> Array:
-    """Boxes (..., 5) to their corners (..., 4, 2), clockwise on screen."""
+    """Convert boxes to their four corners.
+
+    Args:
+        boxes: (..., 5) as (cx, cy, w, h, angle in radians), in a NumPy array or a PyTorch tensor.
+
+    Returns:
+        The corners (..., 4, 2) as (x, y), clockwise on screen.
+    """
     xp = namespace(boxes)
     _, _, w, h, angle = columns(boxes)
     cos, sin = xp.cos(angle), xp.sin(angle)
@@ -40,7 +54,11 @@ def corners(boxes: Array) -> Array:
 
 
 def clip_to_image(boxes: Array, rule: str, width: float, height: float) -> Array:
-    """Boxes (..., 5) under a manifest's rule: "none", the "corners" of upright boxes, or the "fields" one by one."""
+    """Clip boxes (..., 5) to the image by a manifest's rule.
+
+    The rule "corners" clips the corners of upright boxes, "fields" clips cx, cy, w and h separately, and "none" leaves
+    the boxes as they are.
+    """
     if rule == "none":
         return boxes
     xp = namespace(boxes)
@@ -54,40 +72,51 @@ def clip_to_image(boxes: Array, rule: str, width: float, height: float) -> Array
 
 
 def min_area_box(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
-    """The smallest rectangle (n, 5) round each set of points (n, k, 2), among those at its `angles` (n, m)."""
-    turned = (points @ np.array([1, 1j]))[:, None] * np.exp(-1j * angles)[..., None]  # (n, m, k)
-    low = turned.real.min(-1) + 1j * turned.imag.min(-1)
-    high = turned.real.max(-1) + 1j * turned.imag.max(-1)
+    """Return the smallest box (n, 5) round each set of points (n, k, 2), trying only its `angles` (n, m)."""
+    # Points are complex numbers here, so that a rotation is one product.
+    rotated = (points @ np.array([1, 1j]))[:, None] * np.exp(-1j * angles)[..., None]  # (n, m, k)
+    low = rotated.real.min(-1) + 1j * rotated.imag.min(-1)
+    high = rotated.real.max(-1) + 1j * rotated.imag.max(-1)
     centres, sides = (low + high) / 2 * np.exp(1j * angles), high - low
-    options = np.stack([centres.real, centres.imag, sides.real, sides.imag, angles], -1)
-    return le90(options[np.arange(len(points)), (sides.real * sides.imag).argmin(-1)])
+    candidates = np.stack([centres.real, centres.imag, sides.real, sides.imag, angles], -1)
+    return le90(candidates[np.arange(len(points)), (sides.real * sides.imag).argmin(-1)])
 
 
 def from_corners(quadrilaterals: ArrayLike) -> np.ndarray:
-    """The smallest rectangle (n, 5) round each set of four points (n, 4, 2), in any order."""
+    """Fit the smallest oriented box round each set of four points.
+
+    Args:
+        quadrilaterals: (n, 4, 2) as (x, y). The four points may be in any order.
+
+    Returns:
+        The boxes (n, 5) in float64, in the form of `le90`.
+
+    Raises:
+        ValueError: the values cannot be grouped into sets of four points.
+    """
     points = np.asarray(quadrilaterals, np.float64).reshape(-1, 4, 2)
-    # That rectangle lies along an edge of the hull, which is one of the six pairs of points.
+    # That rectangle lies along an edge of the convex hull, which is one of the six pairs of points.
     first, second = np.triu_indices(4, 1)
     edges = points[:, second] - points[:, first]
     return min_area_box(points, np.arctan2(edges[..., 1], edges[..., 0]))
 
 
 def to_xyxy(boxes: np.ndarray) -> np.ndarray:
-    """The upright rectangle round each box (n, 5), as (n, 4): left, top, right, bottom."""
+    """Return the upright rectangle round each box (n, 5), as (n, 4): left, top, right, bottom."""
     outlines = corners(boxes)
     return np.hstack([outlines.min(1), outlines.max(1)])
 
 
-def from_xyxy(edges: np.ndarray) -> np.ndarray:
-    """Upright rectangles (n, 4) as boxes (n, 5) at the angle 0."""
-    return np.column_stack([(edges[:, :2] + edges[:, 2:]) / 2, edges[:, 2:] - edges[:, :2], np.zeros(len(edges))])
+def from_xyxy(xyxy: np.ndarray) -> np.ndarray:
+    """Convert upright rectangles (n, 4) to boxes (n, 5) with the angle 0."""
+    return np.column_stack([(xyxy[:, :2] + xyxy[:, 2:]) / 2, xyxy[:, 2:] - xyxy[:, :2], np.zeros(len(xyxy))])
 
 
 def transform(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Boxes (n, 5) under an affine map (2, 3).
+    """Apply an affine map (2, 3) to boxes (n, 5).
 
-    Exact for turns, flips and uniform scales. Under shear a box keeps its centre, its area and
-    its w side.
+    The result is exact for rotations, flips and uniform scales. Under shear a box keeps its centre, its area and its w
+    side.
     """
     linear = matrix[:, :2]
     along = np.stack([np.cos(boxes[:, 4]), np.sin(boxes[:, 4])], -1) @ linear.T

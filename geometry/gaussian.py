@@ -1,4 +1,4 @@
-"""Box to Gaussian to points, and back.
+"""Converts between boxes, their Gaussians, and points drawn from those Gaussians.
 
 A box stands for the Gaussian with mean (cx, cy) and covariance R diag((w/m)^2, (h/m)^2) R^T. Every
 map here uses the symmetric square root of that covariance, so all of them commute with rotation.
@@ -7,13 +7,13 @@ map here uses the symmetric square root of that covariance, so all of them commu
 from .arrays import Array, columns, namespace
 
 SIGMAS = 6.0
-"""m: the standard deviations that span a side."""
+"""The m above: how many standard deviations span a box's side."""
 
 _SMALLEST_VARIANCE = 1e-4  # keeps collinear points invertible
 
 
 def covariance(boxes: Array, power: float = 1.0) -> Array:
-    """The covariance (..., 2, 2) of boxes (..., 5), raised to `power`."""
+    """Return the covariance (..., 2, 2) of boxes (..., 5), raised to `power`."""
     xp = namespace(boxes)
     along, across = columns((boxes[..., 2:4] / SIGMAS) ** (2 * power))
     mean, half_gap = (along + across) / 2, (along - across) / 2
@@ -27,7 +27,7 @@ def _multiply(matrix: Array, points: Array) -> Array:
 
 
 def colour(unit: Array, boxes: Array) -> Array:
-    """Carry standard points (..., k, 2) to each box's Gaussian."""
+    """Map standard normal points (..., k, 2) to the Gaussian of each box (..., 5)."""
     return boxes[..., None, :2] + _multiply(covariance(boxes, 0.5), unit)
 
 
@@ -37,7 +37,7 @@ def whiten(points: Array, boxes: Array) -> Array:
 
 
 def fit(points: Array) -> Array:
-    """The box (..., 5) of the maximum-likelihood Gaussian of points (..., k, 2)."""
+    """Return the box (..., 5) of the maximum-likelihood Gaussian of points (..., k, 2)."""
     xp = namespace(points)
     centre = points.mean(-2)
     x, y = columns(points - centre[..., None, :])
@@ -51,6 +51,6 @@ def fit(points: Array) -> Array:
 def move_points(points: Array, boxes: Array) -> Array:
     """Move points (..., k, 2) so that `fit` gives exactly `boxes`.
 
-    Eight independent draws from a box's Gaussian give it back with a median IoU of only 0.58.
+    New points would not do: the box fitted to eight independent draws has a median IoU of only 0.58 with the true one.
     """
     return colour(whiten(points, fit(points)), boxes)

@@ -17,9 +17,10 @@ _PAIRS_AT_ONCE = 1 << 18
 
 
 def intersection(a: Array, b: Array) -> Array:
-    """The area shared by boxes a and b, pair by pair. Both are (..., 5), of one shape."""
+    """Return the area (...) that boxes a and b share, pair by pair. Both have the same shape (..., 5)."""
     xp = namespace(a)
-    dx, dy, cos, sin = a[..., 0] - b[..., 0], a[..., 1] - b[..., 1], xp.cos(b[..., 4]), xp.sin(b[..., 4])
+    dx, dy = a[..., 0] - b[..., 0], a[..., 1] - b[..., 1]
+    cos, sin = xp.cos(b[..., 4]), xp.sin(b[..., 4])
     relative = [dx * cos + dy * sin, dy * cos - dx * sin, a[..., 2], a[..., 3], a[..., 4] - b[..., 4]]
     x0, y0 = columns(corners(xp.stack(relative, -1)))  # (..., 4)
     x1, y1 = xp.roll(x0, -1, -1), xp.roll(y0, -1, -1)
@@ -39,7 +40,7 @@ def intersection(a: Array, b: Array) -> Array:
 
 
 def paired_iou(a: Array, b: Array) -> Array:
-    """IoU of boxes a and b, pair by pair. A box without area overlaps nothing."""
+    """Return the IoU (...) of boxes a and b (..., 5), pair by pair. A box without area overlaps nothing."""
     xp = namespace(a)
     area_a, area_b = a[..., 2] * a[..., 3], b[..., 2] * b[..., 3]
     shared = xp.minimum(xp.clip(intersection(a, b), 0, None), xp.minimum(area_a, area_b))
@@ -47,26 +48,28 @@ def paired_iou(a: Array, b: Array) -> Array:
     return shared / xp.where(union > 0, union, 1.0)
 
 
+def _half_extents(boxes: Array) -> tuple[Array, Array]:
+    """Return half the width and half the height of the upright rectangle round each box (..., 5)."""
+    xp = namespace(boxes)
+    _, _, w, h, angle = columns(boxes)
+    cos, sin = abs(xp.cos(angle)), abs(xp.sin(angle))
+    return (w * cos + h * sin) / 2, (w * sin + h * cos) / 2
+
+
 def may_overlap(a: Array, b: Array) -> Array:
-    """Whether the upright hulls of boxes (..., n, 5) and (..., m, 5) meet, as (..., n, m)."""
-    xp = namespace(a)
-
-    def reach(boxes: Array) -> tuple[Array, Array]:
-        _, _, w, h, angle = columns(boxes)
-        cos, sin = abs(xp.cos(angle)), abs(xp.sin(angle))
-        return (w * cos + h * sin) / 2, (w * sin + h * cos) / 2
-
-    near_x, near_y = (
-        abs(a[..., :, None, axis] - b[..., None, :, axis]) < of_a[..., :, None] + of_b[..., None, :]
-        for axis, (of_a, of_b) in enumerate(zip(reach(a), reach(b), strict=True))
-    )
+    """Return whether the upright rectangles round boxes (..., n, 5) and (..., m, 5) meet, as (..., n, m)."""
+    half_w_a, half_h_a = _half_extents(a)
+    half_w_b, half_h_b = _half_extents(b)
+    near_x = abs(a[..., :, None, 0] - b[..., None, :, 0]) < half_w_a[..., :, None] + half_w_b[..., None, :]
+    near_y = abs(a[..., :, None, 1] - b[..., None, :, 1]) < half_h_a[..., :, None] + half_h_b[..., None, :]
     return near_x & near_y
 
 
 def may_exceed(boxes: Array, threshold: float) -> Array:
-    """For boxes (..., n, 5), a matrix (..., n, n) that is true at least where a pair's IoU exceeds `threshold`.
+    """Return a mask (..., n, n) that marks at least every pair of boxes (..., n, 5) whose IoU exceeds `threshold`.
 
-    Each box is widened to its hull in the other's frame. Unlike upright hulls, that parts ships moored side by side.
+    Each box is replaced by the rectangle round it along the other box's axes, which bounds their intersection. Unlike
+    upright rectangles, this separates ships that are moored side by side.
     """
     xp = namespace(boxes)
     cx, cy, w, h, angle = columns(boxes)
@@ -76,41 +79,60 @@ def may_exceed(boxes: Array, threshold: float) -> Array:
     dx, dy = x_a - x_b, y_a - y_b
     cos, sin = abs(cos_a * cos_b + sin_a * sin_b), abs(sin_a * cos_b - cos_a * sin_b)
 
-    def shared_length(offset: Array, reach: Array, half_side: Array) -> Array:
-        return xp.clip(xp.minimum(offset + reach, half_side) - xp.maximum(offset - reach, -half_side), 0, None)
+    def shared_length(offset: Array, half_extent: Array, half_side: Array) -> Array:
+        return xp.clip(
+            xp.minimum(offset + half_extent, half_side) - xp.maximum(offset - half_extent, -half_side), 0, None
+        )
 
     along = shared_length(dx * cos_b + dy * sin_b, half_w_a * cos + half_h_a * sin, half_w_b)
     across = shared_length(dy * cos_b - dx * sin_b, half_w_a * sin + half_h_a * cos, half_h_b)
-    share = threshold / (1 + threshold)  # of the two areas' sum, which the intersection must exceed
-    return xp.minimum(along * across, area_a) > share * area_a + share * area_b
+    fraction = threshold / (1 + threshold)  # of the two areas' sum, which the intersection must exceed
+    return xp.minimum(along * across, area_a) > fraction * area_a + fraction * area_b
 
 
 def near_pairs(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of all pairs from (n, 5) and (m, 5) whose hulls meet, in about n log n for a scene."""
-    of_a, of_b = to_xyxy(a), to_xyxy(b)
-    found, waiting = [np.zeros((2, 0), int)], [(np.arange(len(a)), np.arange(len(b)))] if len(a) else []
-    while waiting:
-        rows, cols = waiting.pop()
-        cols = cols[((of_b[cols, :2] < of_a[rows, 2:].max(0)) & (of_b[cols, 2:] > of_a[rows, :2].min(0))).all(1)]
+    """Return the indices into a (n, 5) and b (m, 5) of all pairs for which `may_overlap` is true.
+
+    The boxes of `a` are halved along their longer axis until few pairs remain, so a scene takes about n log n.
+    """
+    xyxy_a, xyxy_b = to_xyxy(a), to_xyxy(b)
+    pairs = [np.zeros((2, 0), int)]
+    pending = [(np.arange(len(a)), np.arange(len(b)))] if len(a) else []
+    while pending:
+        rows, cols = pending.pop()
+        low, high = xyxy_a[rows, :2].min(0), xyxy_a[rows, 2:].max(0)
+        cols = cols[((xyxy_b[cols, :2] < high) & (xyxy_b[cols, 2:] > low)).all(1)]
         if len(rows) > 1 and len(rows) * len(cols) > _PAIRS_AT_ONCE // 16:
             centres = a[rows, :2]
-            rows = rows[centres[:, np.ptp(centres, axis=0).argmax()].argsort()]
-            waiting += [(half, cols) for half in np.array_split(rows, 2)]
+            longer_axis = np.ptp(centres, axis=0).argmax()
+            rows = rows[centres[:, longer_axis].argsort()]
+            pending += [(half, cols) for half in np.array_split(rows, 2)]
         else:
             row, col = np.nonzero(may_overlap(a[rows], b[cols]))
-            found.append(np.stack([rows[row], cols[col]]))
-    first, second = np.hstack(found)
+            pairs.append(np.stack([rows[row], cols[col]]))
+    first, second = np.hstack(pairs)
     return first, second
 
 
 def visible_share(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """How much of each box (n, 5) lies in an image of `size` = (w, h)."""
+    """Return the fraction of each box (n, 5) that lies inside an image of `size` = (width, height)."""
     frame = np.broadcast_to([*(size / 2), *size, 0], boxes.shape)
     return intersection(boxes, frame) / np.maximum(boxes[:, 2] * boxes[:, 3], _TINY)
 
 
 def iou(a: ArrayLike, b: ArrayLike) -> np.ndarray:
-    """Exact IoU of every pair: (n, 5) and (m, 5) give (n, m), in float64."""
+    """Compute the exact intersection over union of every box in `a` with every box in `b`.
+
+    Args:
+        a: boxes (n, 5) as (cx, cy, w, h, angle in radians).
+        b: boxes (m, 5).
+
+    Returns:
+        The IoUs (n, m) in float64. A box without area overlaps nothing.
+
+    Raises:
+        ValueError: either argument is not a list of boxes.
+    """
     a, b = as_boxes(a), as_boxes(b)
     result = np.zeros((len(a), len(b)))
     chunk = max(1, _PAIRS_AT_ONCE // max(1, len(b)))

@@ -1,4 +1,4 @@
-"""A model's resize rule for imagery that is finer or coarser than what the model knows."""
+"""A model's resize rule for imagery that is finer or coarser than the model's training images."""
 
 from dataclasses import asdict, dataclass
 
@@ -17,5 +17,5 @@ class ScaledResize(Resize):
         return cls(**{**asdict(rule), "antialias": rule.antialias or scale < 1, "scale": scale})
 
     def factor(self, size: tuple[int, ...]) -> float:
-        fit = min(self.long_side / max(size[:2]), self.short_side / min(size[:2]))
-        return fit if self.enlarge else min(fit, self.scale)
+        factor = self.largest_factor(size)
+        return factor if self.enlarge else min(factor, self.scale)

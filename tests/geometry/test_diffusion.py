@@ -15,8 +15,8 @@ def test_timesteps(steps, times):
 
 @pytest.mark.parametrize("steps", [2, 5, 100])
 def test_a_step_keeps_the_forward_process_marginals(steps):
-    time, of_clean, of_state, sigma = ddim_coefficients(steps).astype(float).T
-    now = signal_levels()[time.astype(int)]
-    following = np.append(now[1:], 1)
-    np.testing.assert_allclose(of_clean + of_state * np.sqrt(now), np.sqrt(following), atol=1e-6)
-    np.testing.assert_allclose(of_state**2 * (1 - now) + sigma**2, 1 - following, atol=1e-6)
+    time, clean_weight, state_weight, sigma = ddim_coefficients(steps).astype(float).T
+    alpha = signal_levels()[time.astype(int)]
+    next_alpha = np.append(alpha[1:], 1)
+    np.testing.assert_allclose(clean_weight + state_weight * np.sqrt(alpha), np.sqrt(next_alpha), atol=1e-6)
+    np.testing.assert_allclose(state_weight**2 * (1 - alpha) + sigma**2, 1 - next_alpha, atol=1e-6)

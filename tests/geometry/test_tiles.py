@@ -16,21 +16,23 @@ shapely = pytest.importorskip("shapely")
 
 
 def seen_and_merged(boxes, labels, tiling, threshold=0.3, seed=0):
-    """What a perfect detector would give: in each tile, the box round the visible part of each object."""
-    looks, outlines = [], shapely.polygons(corners(boxes))
+    """Merge what a perfect detector would give: in each tile, the box round the visible part of each object."""
+    detections, outlines = [], shapely.polygons(corners(boxes))
     for tile, (rows, cols) in enumerate(tiling.windows()):
         parts = shapely.intersection(outlines, shapely.box(cols.start, rows.start, cols.stop, rows.stop))
         for index in np.flatnonzero(shapely.area(parts) > 1):
             points = shapely.get_coordinates(parts[index]) - [cols.start, rows.start]
-            looks.append([*min_area_box(points[None], boxes[None, index, 4:].reshape(1, 1))[0], labels[index], tile])
-    looks = np.array(looks)
-    scores = np.random.default_rng(seed).uniform(0.6, 1, len(looks))  # a piece may well outscore the whole
-    return tiling.merge(looks[:, :5], scores, looks[:, 5], looks[:, 6].astype(int), threshold)[1]
+            box = min_area_box(points[None], boxes[None, index, 4:].reshape(1, 1))[0]
+            detections.append([*box, labels[index], tile])
+    detections = np.array(detections)
+    scores = np.random.default_rng(seed).uniform(0.6, 1, len(detections))  # a piece may well outscore the whole
+    return tiling.merge(detections[:, :5], scores, detections[:, 5], detections[:, 6].astype(int), threshold)[1]
 
 
 @given(st.integers(1, 5000), st.integers(1, 5000), st.integers(64, 1100), st.integers(8, 32))
 def test_tiles_have_one_size_cover_the_scene_and_overlap(height, width, tile, overlap):
-    windows = (tiling := Tiling(height, width, tile, overlap)).windows()
+    tiling = Tiling(height, width, tile, overlap)
+    windows = tiling.windows()
     assert len(windows) == len(tiling)
     for axis, length in enumerate((height, width)):
         spans = np.array(sorted({(window[axis].start, window[axis].stop) for window in windows}))
