@@ -28,16 +28,17 @@ class StageOutput(NamedTuple):
 
 
 class Model(nn.Module):
-    """`encode` is the backbone graph and `step` the head graph."""
+    """The base of every family. On export, `encode` becomes the backbone graph and `step` the head graph."""
 
     state_shape: tuple[int, ...] = (4,)
-    """Of one box."""
+    """The shape of one box's diffusion state."""
     diffusion = True
     """False for a model that makes one pass."""
 
     pooling_type: type[Pooling] = Pooling
 
     def __init__(self, spec: ModelSpec, deltas: list[int], pretrained: bool, angles: int = 0) -> None:
+        """`deltas` is the number of box outputs of each stage, and `angles` the number of angle bins, if any."""
         super().__init__()
         self.spec = spec
         self.levels = [f"p{stride.bit_length() - 1}" for stride in spec.pool.strides]
@@ -48,23 +49,26 @@ class Model(nn.Module):
         )
 
     def to_boxes(self, state: Tensor, features: Features) -> Tensor:
-        """The boxes (batch, n, 5) that a state stands for."""
+        """Return the boxes (batch, n, 5) that a state stands for."""
         raise NotImplementedError
 
     def rescaled(self, state: Tensor, time: Tensor) -> Tensor:
-        """A state at timesteps (batch,) or (1,), on the scale that `to_boxes` and `to_state` read."""
+        """Return a state at timesteps (batch,) or (1,), on the scale that `to_boxes` and `to_state` read."""
         return state
 
     def to_state(self, boxes: Tensor, state: Tensor, features: Features) -> Tensor:
-        """The clean state of `boxes`, which were predicted from `state`."""
+        """Return the clean state of `boxes`, which were predicted from `state`."""
         raise NotImplementedError
 
     def apply_deltas(self, index: int, boxes: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
-        """Stage `index`'s box coder."""
+        """Return the boxes (batch, n, 5) after the deltas of stage `index`.
+
+        `size` (batch, 2) is each image's (h, w).
+        """
         raise NotImplementedError
 
     def first_queries(self, boxes: Tensor) -> Tensor | None:
-        """The features (batch, n, width) that enter the first stage. With None, each box takes the mean of its RoI."""
+        """Return the features (batch, n, width) that enter the first stage, or None for the mean of each box's RoI."""
         return None
 
     def pool_spec(self, index: int) -> PoolSpec:
@@ -75,13 +79,15 @@ class Model(nn.Module):
         return self.pooling_type([features[level] for level in self.levels[: len(spec.strides)]], boxes, spec)
 
     def final_boxes(self, last: StageOutput) -> Tensor:
+        """Return the detected boxes (batch, n, 5) from the last stage's output."""
         return last.boxes
 
     def channels_last(self, maps: list[Tensor]) -> dict[str, Tensor]:
+        """Return the pyramid's NCHW maps as (batch, h, w, c), by the names of their levels."""
         return {level: m.permute(0, 2, 3, 1) for level, m in zip(self.levels, maps, strict=True)}
 
     def encode(self, image: Tensor, size: Tensor) -> dict[str, Tensor]:
-        """All that the steps need to know of an image."""
+        """Return the features that every step reads, from uint8 images (batch, H, W, 3) and their sizes (batch, 2)."""
         return self.channels_last(self.pyramid(image, size))
 
     def decode(self, features: Features, boxes: Tensor, time: Tensor) -> Iterator[StageOutput]:
@@ -98,17 +104,20 @@ class Model(nn.Module):
     def step(
         self, features: Features, state: Tensor, noise: Tensor, coefficients: Tensor, final: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """One DDIM step: boxes (batch, n, 5), scores (batch, n, classes) and the next state.
+        """Take one DDIM step, and return boxes (batch, n, 5), scores (batch, n, classes) and the next state.
 
-        After the `final` step nothing reads the state, so it is not worked out.
+        `coefficients` is one row of `ddim_coefficients`. Nothing reads the state after the `final` step, so it is not
+        computed.
         """
-        seen = self.rescaled(state, coefficients[:1])
-        *_, last = self.decode(features, self.to_boxes(seen, features), coefficients[:1])
+        scaled_state = self.rescaled(state, coefficients[:1])
+        *_, last = self.decode(features, self.to_boxes(scaled_state, features), coefficients[:1])
         boxes, scores = self.final_boxes(last), last.logits.sigmoid()
         if final or not self.diffusion:
             return boxes, scores, noise
-        _, of_clean, of_state, sigma = coefficients.chunk(4)
-        following = of_clean * self.to_state(last.boxes, seen, features) + of_state * state + sigma * noise
+        _, clean_weight, state_weight, sigma = coefficients.chunk(4)
+        clean = self.to_state(last.boxes, scaled_state, features)
+        next_state = clean_weight * clean + state_weight * state + sigma * noise
         # A box is either carried on or renewed, so one draw serves for both.
-        kept = scores.amax(-1)[(..., *[None] * len(self.state_shape))] > self.spec.renewal
-        return boxes, scores, torch.where(kept, following, noise)
+        new_axes = (None,) * len(self.state_shape)  # to broadcast over one box's state
+        kept = scores.amax(-1)[(..., *new_axes)] > self.spec.renewal
+        return boxes, scores, torch.where(kept, next_state, noise)

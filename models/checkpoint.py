@@ -25,11 +25,11 @@ WEIGHTS_FILE = "model.safetensors"
 """A bundle's weights, and a training run's last ones once it has finished."""
 CHECKPOINT_FILE = "checkpoint.safetensors"
 """What a training run saves as it goes."""
-_TRAINER = "trainer."
+_TRAINER_PREFIX = "trainer."
 
 
 def _weights_in(folder: Path) -> Path:
-    """The file that a bundle's or a training run's folder stands for."""
+    """Return the weights file that a bundle's or a training run's folder stands for."""
     if (folder / WEIGHTS_FILE).is_file():
         return folder / WEIGHTS_FILE
     if (folder / CHECKPOINT_FILE).is_file():
@@ -40,14 +40,14 @@ def _weights_in(folder: Path) -> Path:
 
 @dataclass
 class Checkpoint:
-    """A model and, part-way through training, what the trainer needs to go on."""
+    """A model and, during training, what is needed to resume: `progress` as JSON, and the `trainer`'s tensors."""
 
     model: Model
     progress: dict[str, Any] = field(default_factory=dict)
     trainer: dict[str, Tensor] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        tensors = {**self.model.state_dict(), **{_TRAINER + key: value for key, value in self.trainer.items()}}
+        tensors = {**self.model.state_dict(), **{_TRAINER_PREFIX + key: value for key, value in self.trainer.items()}}
         header = {"format": FORMAT, "spec": asdict(self.model.spec), "progress": self.progress}
         return save({key: _compact(value) for key, value in tensors.items()}, {"diffdet": json.dumps(header)})
 
@@ -64,9 +64,10 @@ class Checkpoint:
             if header["format"] not in (1, FORMAT):
                 raise DiffdetError(f"{path} has checkpoint format {header['format']}; upgrade diffdet to read it")
             model = build_model(ModelSpec.from_dict(header["spec"]))
-            trainer = {
-                key.removeprefix(_TRAINER): tensors.pop(key) for key in list(tensors) if key.startswith(_TRAINER)
-            }
+            trainer = {}
+            for key in list(tensors):
+                if key.startswith(_TRAINER_PREFIX):
+                    trainer[key.removeprefix(_TRAINER_PREFIX)] = tensors.pop(key)
             model.load_state_dict(tensors)
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DiffdetError(
@@ -77,9 +78,18 @@ class Checkpoint:
 
 
 def read_model(path: Path, config: Path | None = None) -> Model:
-    """The model in a checkpoint of diffdet's or of upstream's, or in a folder.
+    """Read the model in a checkpoint.
 
-    A folder means its model.safetensors, or the checkpoint.safetensors of a training run that has not finished.
+    Args:
+        path: a checkpoint of diffdet's or of the authors', or a folder. A folder stands for its model.safetensors,
+            or for the checkpoint.safetensors of a training run that has not finished.
+        config: the configuration file for one of the authors' checkpoints.
+
+    Returns:
+        The model, on the CPU and in evaluation mode.
+
+    Raises:
+        DiffdetError: the file is missing or damaged, or holds a model or a setting that is not supported.
     """
     if is_pytorch(path):
         from .upstream.reader import read_upstream
@@ -92,7 +102,7 @@ def read_model(path: Path, config: Path | None = None) -> Model:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """Store as float16 whatever float16 holds exactly."""
+    """Return a tensor in float16 if that loses nothing, and otherwise unchanged."""
     tensor = tensor.detach().cpu().contiguous()
     exact = tensor.dtype == torch.float32 and torch.equal(tensor.half().float(), tensor)
     return tensor.half() if exact else tensor

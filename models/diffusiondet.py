@@ -13,7 +13,7 @@ ANGLE_BINS = 180
 
 
 class DiffusionDet(Model):
-    """The state (batch, n, 4) is (cx, cy, w, h) as a share of the image, stretched to +-`signal_scale`.
+    """The state (batch, n, 4) is (cx, cy, w, h) as fractions of the image's size, mapped to +-`signal_scale`.
 
     DiffusionDet-O diffuses and pools an oriented box as if it were upright, and classifies its angle.
     """
@@ -26,8 +26,8 @@ class DiffusionDet(Model):
         return coders.from_shares(((state / self.spec.signal_scale).clamp(-1, 1) + 1) / 2, features["size"])
 
     def to_state(self, boxes: Tensor, state: Tensor, features: Features) -> Tensor:
-        shares = boxes[..., :4] / coders.extents(features["size"])
-        return (2 * shares - 1).clamp(-1, 1) * self.spec.signal_scale
+        fractions = boxes[..., :4] / coders.extents(features["size"])
+        return (2 * fractions - 1).clamp(-1, 1) * self.spec.signal_scale
 
     def apply_deltas(self, index: int, boxes: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
         return coders.upright(boxes, deltas)

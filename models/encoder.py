@@ -1,4 +1,4 @@
-"""ReDiffDet's conditional encoder: dense guesses that say where the noise is placed."""
+"""ReDiffDet's conditional encoder, whose dense predictions decide where the noise is placed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from .stage import PRIOR_LOGIT
 
 
 class DensePredictions(NamedTuple):
-    """One guess per cell."""
+    """One prediction for each cell of the pyramid."""
 
     logits: Tensor  # (batch, cells, classes)
     outputs: Tensor  # (batch, cells, 5), for `from_cells`
@@ -22,6 +22,7 @@ class DensePredictions(NamedTuple):
 
 
 def _cells(feature: Tensor, stride: int) -> Tensor:
+    """Return the centre in pixels and the stride (h * w, 3) of each cell of an NCHW map."""
     rows, cols = ((torch.arange(n, device=feature.device).float() + 0.5) * stride for n in feature.shape[2:])
     y, x = torch.meshgrid(rows, cols, indexing="ij")
     return torch.stack([x, y, torch.full_like(x, stride)], -1).flatten(0, 1)
@@ -53,13 +54,12 @@ class ConditionalEncoder(nn.Module):
 
 
 def best_boxes(dense: DensePredictions, size: Tensor, count: int) -> Tensor:
-    """The `count` best guesses (batch, count, 5), best first, preferring cells that touch the image."""
+    """Return the `count` highest-scoring boxes (batch, count, 5), best first. Cells in the padding come last."""
     corner = dense.cells[:, :2] - dense.cells[:, 2:] / 2
-    real = (corner[:, 0] < size[:, 1:]) & (corner[:, 1] < size[:, :1])
-    scores = torch.where(real, dense.logits.amax(-1), -1e4)
-    # A small image has fewer cells than `count`. Fillers keep K fixed, and lead back to real cells.
+    in_image = (corner[:, 0] < size[:, 1:]) & (corner[:, 1] < size[:, :1])
+    scores = torch.where(in_image, dense.logits.amax(-1), -1e4)
+    # A small image has fewer cells than `count`. Fillers keep TopK's K fixed, and the modulo maps them to real cells.
     fillers = -2e4 - torch.arange(count, device=scores.device).float().expand(scores.shape[0], -1)
-    chosen = torch.cat([scores, fillers], 1).topk(count).indices % scores.new_full(
-        (), scores.shape[1], dtype=torch.long
-    )
+    best = torch.cat([scores, fillers], 1).topk(count).indices
+    chosen = best % scores.new_full((), scores.shape[1], dtype=torch.long)
     return from_cells(dense.cells[chosen], dense.outputs.gather(1, chosen[..., None].expand(-1, -1, 5)))

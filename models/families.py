@@ -18,5 +18,5 @@ _FAMILIES: dict[str, type[ReDiffDet | Baseline | DiffusionDet | SparseRCNN]] = {
 
 
 def build_model(spec: names.ModelSpec, pretrained: bool = False) -> Model:
-    """With `pretrained`, the backbone is made ready to train: ImageNet weights, where it has any."""
+    """Build an untrained model. With `pretrained`, its backbone starts from ImageNet weights if there are any."""
     return _FAMILIES[spec.family](spec, pretrained)

@@ -16,6 +16,8 @@ from .stage import FeedForward, Interaction, Norm
 
 
 class KernelPooling(Pooling):
+    """Pools with the CUDA kernel."""
+
     @functools.cached_property
     def rois(self) -> Tensor:
         return kernels.roi_align(self.maps, self.boxes, self.spec)
@@ -28,9 +30,8 @@ class _Norm(Norm):
 
 class _FeedForward(FeedForward):
     def hidden(self, x: Tensor) -> Tensor:
-        return torch._addmm_activation(self.widen.bias, x.flatten(0, -2), self.widen.weight.T).unflatten(
-            0, x.shape[:-1]
-        )
+        rows = torch._addmm_activation(self.widen.bias, x.flatten(0, -2), self.widen.weight.T)  # includes the ReLU
+        return rows.unflatten(0, x.shape[:-1])
 
 
 class _Interaction(Interaction):
@@ -40,8 +41,9 @@ class _Interaction(Interaction):
 
     def forward(self, features: Tensor, pooling: Pooling) -> Tensor:
         narrow, widen = F.linear(features.flatten(0, 1), self.kernels.weight).chunk(2, -1)
-        pooled = pooling.maps, pooling.boxes, pooling.spec
-        filtered = kernels.filtered_roi_align(*pooled, narrow, widen, self.kernel_parameters)
+        filtered = kernels.filtered_roi_align(
+            pooling.maps, pooling.boxes, pooling.spec, narrow, widen, self.kernel_parameters
+        )
         return self.norm(self.reduce(filtered.flatten(2)))
 
 
@@ -53,7 +55,7 @@ def _conv_relu(x: Tensor, conv: nn.Conv2d, shortcut: Tensor | None = None) -> Te
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Whether folding has left nothing in `module` but convolutions and ReLUs."""
+    """Return whether folding has left nothing in `module` but convolutions and ReLUs."""
     return all(type(m) in (nn.Conv2d, nn.ReLU, nn.Identity, nn.Sequential) for m in module.modules() if m is not module)
 
 
@@ -70,7 +72,10 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         *inner, last = self.convs
-        return _conv_relu(functools.reduce(_conv_relu, inner, x), last, self.shortcut(x))  # type: ignore[arg-type]
+        y = x
+        for conv in inner:
+            y = _conv_relu(y, conv)  # type: ignore[arg-type]
+        return _conv_relu(y, last, self.shortcut(x))  # type: ignore[arg-type]
 
 
 class _Stem(nn.Module):
@@ -79,9 +84,8 @@ class _Stem(nn.Module):
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
         self.conv = nn.Conv2d(16, conv.out_channels, 4)
-        blocks = (
-            F.pad(conv.weight, (1, 0, 1, 0, 0, 1)).unflatten(3, (4, 2)).unflatten(2, (4, 2))
-        )  # (o, c, y, dy, x, dx)
+        padded = F.pad(conv.weight, (1, 0, 1, 0, 0, 1))  # to 4 channels of 8 x 8
+        blocks = padded.unflatten(3, (4, 2)).unflatten(2, (4, 2))  # (o, c, y, dy, x, dx)
         weight = blocks.permute(0, 3, 5, 1, 2, 4).flatten(1, 3).contiguous(memory_format=torch.channels_last)
         self.conv.weight, self.conv.bias = nn.Parameter(weight, requires_grad=False), conv.bias
 
@@ -105,18 +109,20 @@ def _fuse_resnet(body: nn.Module) -> None:
         if isinstance(module, BasicBlock | Bottleneck) and _is_plain(module):
             body.set_submodule(name, _Block(module))
     conv, norm, activation, pool = (getattr(body, name, None) for name in ("conv1", "bn1", "act1", "maxpool"))
-    usual = (type(conv), type(norm), type(activation), type(pool)) == (nn.Conv2d, nn.Identity, nn.ReLU, nn.MaxPool2d)
-    if (
-        usual
-        and isinstance(conv, nn.Conv2d)
-        and (conv.kernel_size, conv.stride, conv.padding) == ((7, 7), (2, 2), (3, 3))
+    if type(conv) is not nn.Conv2d or (type(norm), type(activation), type(pool)) != (
+        nn.Identity,
+        nn.ReLU,
+        nn.MaxPool2d,
     ):
+        return
+    if (conv.kernel_size, conv.stride, conv.padding) == ((7, 7), (2, 2), (3, 3)):
         body.conv1, body.act1, body.maxpool = _Stem(conv), nn.Identity(), nn.Identity()
 
 
 def fuse(model: Model) -> Model:
-    """Use our kernels, in place. In FP32 only pooling changes."""
-    model.pooling_type, stage = KernelPooling, model.spec.stage
+    """Switch a prepared model to diffdet's CUDA kernels, in place, and return it. In FP32 only the pooling changes."""
+    model.pooling_type = KernelPooling
+    stage = model.spec.stage
     if model.pyramid.dtype != torch.float16 or stage.width % 8:
         return model
     _fuse_resnet(model.pyramid.body)
@@ -129,14 +135,18 @@ def fuse(model: Model) -> Model:
 
 
 def fuse_filters(model: Model, wanted: bool) -> bool:
-    """Switch the kernel that pools and filters on or off, and return whether it is on: it takes only some stages."""
+    """Switch the kernel that pools and filters in one pass on or off, and return whether it is now on.
+
+    It stays off in FP32, and for stages of a size that the kernel does not support.
+    """
     stage = model.spec.stage
-    takes = model.pyramid.dtype == torch.float16 and FilteredRoiAlign.takes(
-        model.spec.pool.bins, stage.width, stage.dynamic
-    )
+    if model.pyramid.dtype != torch.float16:
+        return False
+    if not FilteredRoiAlign.takes(model.spec.pool.bins, stage.width, stage.dynamic):
+        return False
     for module in model.modules():
-        if takes and isinstance(module, Interaction):
+        if isinstance(module, Interaction):
             module.__class__ = _Interaction if wanted else Interaction
             parts = module.kernels.bias, *module.narrow_norm.parameters(), *module.wide_norm.parameters()
             module.kernel_parameters = torch.cat(parts)
-    return takes and wanted
+    return wanted

@@ -13,16 +13,21 @@ from .base import Model
 
 @torch.no_grad()
 def _convolutions_with_norms(model: Model) -> list[tuple[nn.Conv2d, str]]:
-    """Each convolution whose output goes straight into a plain batch norm, with that norm's name."""
-    made: list[tuple[Tensor, nn.Conv2d]] = []
+    """Return each convolution whose output goes straight into a batch norm, with that norm's name.
+
+    The pairs are found by running the pyramid once on a small image.
+    """
+    last_conv: nn.Conv2d | None = None
+    last_output: Tensor | None = None
     pairs: list[tuple[nn.Conv2d, str]] = []
     names = {module: name for name, module in model.named_modules()}
 
     def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        nonlocal last_conv, last_output
         if isinstance(module, nn.Conv2d):
-            made[:] = [(output, module)]
-        elif made and made[0][0] is inputs[0]:
-            pairs.append((made[0][1], names[module]))
+            last_conv, last_output = module, output
+        elif last_conv is not None and inputs[0] is last_output:
+            pairs.append((last_conv, names[module]))
 
     hooks = [m.register_forward_hook(watch) for m in names if type(m) in (nn.Conv2d, nn.BatchNorm2d)]
     model.eval().pyramid(torch.zeros(1, 64, 64, 3, dtype=torch.uint8), torch.ones(1, 2))
@@ -66,12 +71,14 @@ def round_weights(model: Model) -> None:
 
 
 class _Timestep(nn.Module):
+    """Replaces the time embedding by the timestep itself, which is the index into each `_Table`."""
+
     def forward(self, time: Tensor) -> Tensor:
         return time.long()
 
 
 class _Table(nn.Module):
-    """A stage's modulation at every timestep."""
+    """A stage's modulation, precomputed for every timestep."""
 
     def __init__(self, rows: tuple[Tensor, Tensor]) -> None:
         super().__init__()
@@ -84,10 +91,11 @@ class _Table(nn.Module):
 
 @torch.no_grad()
 def simplify(model: Model) -> Model:
-    """Do, in place, all that does not depend on the image: fold the norms, and tabulate the time layers."""
+    """Precompute, in place, all that does not depend on the image: fold the norms, and tabulate the time layers."""
     fold_norms(model)
     if model.time:
-        embeddings, model.time = model.time(torch.arange(float(TIMESTEPS))), _Timestep()
+        embeddings = model.time(torch.arange(float(TIMESTEPS)))
+        model.time = _Timestep()
         for stage in model.stages:
             stage.modulation = _Table(stage.get_submodule("modulation")(embeddings))
     return model.requires_grad_(False)

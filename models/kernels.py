@@ -1,4 +1,7 @@
-"""Our CUDA kernels as functions of tensors. Maps are NCHW in channels-last memory, and FP16."""
+"""diffdet's CUDA kernels as functions of tensors.
+
+Unless stated otherwise, maps are FP16 NCHW in channels-last memory.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,7 @@ from ..plugins.kernels import FilteredRoiAlign, Kernel, MaxPool, Merge, Norm, Po
 
 
 def _launch(kernel: Kernel) -> None:
-    from ..plugins.loader import launch  # needs cuda-bindings, which a CPU does not
+    from ..plugins.loader import launch  # needs cuda-bindings, which a CPU installation lacks
 
     launch(kernel, torch.cuda.current_stream().cuda_stream)
 
@@ -23,8 +26,9 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 def _pooling(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> tuple[RoiAlign, Tensor]:
-    """The kernel's arguments and its output, for contiguous maps and FP32 boxes."""
-    (batch, count, _), channels = boxes.shape, maps[0].shape[3]
+    """Return the kernel's arguments and its empty output, for contiguous maps and FP32 boxes."""
+    batch, count, _ = boxes.shape
+    channels = maps[0].shape[3]
     output = maps[0].new_empty(batch, count, spec.bins**2, channels)
     levels = [(level.data_ptr(), level.shape) for level in maps]
     half = {torch.float16: True, torch.float32: False}[output.dtype]
@@ -32,7 +36,7 @@ def _pooling(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> tuple[Roi
 
 
 def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
-    """`pooling.roi_align`, of (batch, h, w, c) maps in FP16 or FP32."""
+    """Compute `pooling.roi_align` on the GPU, for maps (batch, h, w, c) in FP16 or FP32."""
     maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
     kernel, output = _pooling(maps, boxes, spec)
     _launch(kernel)
@@ -42,7 +46,10 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
 def filtered_roi_align(
     maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec, narrow: Tensor, widen: Tensor, parameters: Tensor
 ) -> Tensor:
-    """`Interaction.filter` of the RoIs, as (batch, n, bins^2, c). `arguments.h` describes the last three."""
+    """Pool the RoIs and apply `Interaction.filter` in one kernel, giving (batch, n, bins^2, c).
+
+    `arguments.h` in `plugins` describes the layout of `narrow`, `widen` and `parameters`.
+    """
     maps, boxes = [m.contiguous() for m in maps], boxes.float().contiguous()
     pooling, output = _pooling(maps, boxes, spec)
     assert narrow.stride() == widen.stride() and narrow.stride(1) == 1
@@ -52,31 +59,37 @@ def filtered_roi_align(
 
 
 def norm(x: Tensor, residual: Tensor | None, layer: nn.LayerNorm, relu: bool) -> Tensor:
-    """LayerNorm(x + residual), and perhaps ReLU."""
-    x, residual = x.contiguous(), None if residual is None else residual.contiguous()
+    """Return LayerNorm(x + residual), followed by a ReLU if `relu` is set."""
+    x = x.contiguous()
+    if residual is not None:
+        residual = residual.contiguous()
     output, width = torch.empty_like(x), x.shape[-1]
     _launch(Norm(*map(_address, (x, residual, layer.weight, layer.bias, output)), x.numel() // width, width, relu))
     return output
 
 
 def merge(x: Tensor, bias: Tensor, coarser: Tensor | None) -> Tensor:
-    """Add a bias and a map of half the size, enlarged. This may overwrite `x`."""
-    x, coarser = _channels_last(x), None if coarser is None else _channels_last(coarser)
+    """Return x + bias + `coarser`, a map of half the size that is upsampled to fit. This may overwrite `x`."""
+    x = _channels_last(x)
+    if coarser is not None:
+        coarser = _channels_last(coarser)
     _launch(Merge(*map(_address, (x, bias, coarser)), *x.shape))
     return x
 
 
 def max_pool(x: Tensor) -> Tensor:
-    """3 x 3, with a stride of 2 and a padding of 1."""
-    x, (batch, channels, height, width) = _channels_last(x), x.shape
+    """Apply 3 x 3 max pooling with a stride of 2 and a padding of 1."""
+    x = _channels_last(x)
+    batch, channels, height, width = x.shape
     output = x.new_empty(batch, height // 2, width // 2, channels)
     _launch(MaxPool(x.data_ptr(), output.data_ptr(), *x.shape))
     return output.permute(0, 3, 1, 2)
 
 
 def stem_input(image: Tensor, size: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
-    """Normalised pixels as 2 x 2 blocks of 16 channels, padded by two blocks before and one after."""
-    image, size, (batch, height, width, _) = image.contiguous(), size.contiguous(), image.shape
+    """Return the normalised pixels as 2 x 2 blocks of 16 channels, padded by two blocks before and one after."""
+    image, size = image.contiguous(), size.contiguous()
+    batch, height, width, _ = image.shape
     output = image.new_empty(batch, height // 2 + 3, width // 2 + 3, 16, dtype=torch.float16)
     _launch(StemInput(*map(_address, (image, size, mean, deviation, output)), batch, height, width))
     return output.permute(0, 3, 1, 2)

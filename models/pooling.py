@@ -22,26 +22,29 @@ ONNX_DOMAIN = plugin.NAMESPACE
 
 
 def box_levels(boxes: Tensor, spec: PoolSpec) -> Tensor:
-    """The pyramid level of boxes (..., 5): floor(log2(sqrt(w h) / finest + 1e-6)), within range."""
+    """Return the pyramid level of boxes (..., 5): floor(log2(sqrt(w h) / finest + 1e-6)), within range."""
     scale = (boxes[..., 2] * boxes[..., 3]).sqrt() / spec.finest + 1e-6
     steps = boxes.new_tensor([2.0**level for level in range(1, len(spec.strides))])
     return (scale[..., None] >= steps).int().sum(-1, dtype=torch.int32)
 
 
 def axis_taps(position: Tensor, cells: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The two cells about each position, with their weights. Up to a cell past the edge repeats it; beyond is zero."""
+    """Return the (index, weight) of the two cells round each position, on an axis that has this many `cells`.
+
+    A position up to one cell past the edge takes the edge's value. Beyond that, both weights are zero.
+    """
     inside = ((position >= -1) & (position <= cells)).to(position.dtype)
     position = torch.minimum(torch.where(position > 0, position, 0.0), cells - 1)  # also clears NaN
     low = position.floor()
-    share = (position - low) * inside
-    return [(low.int(), inside - share), (torch.minimum(low + 1, cells - 1).int(), share)]
+    fraction = (position - low) * inside
+    return [(low.int(), inside - fraction), (torch.minimum(low + 1, cells - 1).int(), fraction)]
 
 
 def locate(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> tuple[Tensor, ...]:
-    """Where boxes (n, 5) of `images` (n,) pool from.
+    """Return where boxes (n, 5) pool from. `images` (n,) is each box's index in the batch.
 
-    Returns their map's first row in `table(maps)`, its height and its width, each (n, 1), and
-    (cx, cy, w, h) in its cells.
+    The results are the first row of each box's map in `table(maps)`, that map's height and its width, each (n, 1), and
+    the box's (cx, cy, w, h) in that map's cells.
     """
     levels = box_levels(boxes, spec)
     starts = itertools.accumulate((m.shape[0] * m.shape[1] * m.shape[2] for m in maps), initial=0)
@@ -55,7 +58,7 @@ def locate(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec
 
 
 def adaptive_samples(sides: Tensor, spec: PoolSpec) -> Tensor:
-    """Samples per bin along sides that are given in cells."""
+    """Return the number of samples per bin, for box sides that are given in cells."""
     return (sides / spec.bins).ceil().clamp(max=MAX_SAMPLES)
 
 
@@ -73,37 +76,37 @@ def align_orientation(pooled: Tensor, boxes: Tensor, spec: PoolSpec) -> Tensor:
 def taps(
     maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec, grid: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    """Rows of `table(maps)` and their weights, both (n * bins^2, 4 * samples).
+    """Return the rows of `table(maps)` and their weights, both (n * bins^2, 4 * samples).
 
     `boxes` (n, 5) lie in `images` (n,); each bin has `grid` = (across, down) samples.
     """
     first_row, height, width, cells = locate(maps, boxes, images, spec)
 
-    # Every sample's place in its box, from -0.5 to 0.5, ordered by bin and then within the bin.
-    places = [
+    # Every sample's offset in its box, from -0.5 to 0.5, ordered by bin and then within the bin.
+    offsets = [
         (((col + (i + 0.5) / grid[0]) / spec.bins - 0.5), ((row + (j + 0.5) / grid[1]) / spec.bins - 0.5))
         for row in range(spec.bins) for col in range(spec.bins) for j in range(grid[1]) for i in range(grid[0])
     ]  # fmt: skip
-    across, down = boxes.new_tensor(places).unbind(-1)
+    across, down = boxes.new_tensor(offsets).unbind(-1)
     cx, cy, w, h = cells.chunk(4, -1)
     cos, sin, u, v = boxes[:, 4:].cos(), boxes[:, 4:].sin(), across * w, down * h
     cols = axis_taps(cx - 0.5 + u * cos - v * sin, width.to(boxes.dtype))
     rows = axis_taps(cy - 0.5 + u * sin + v * cos, height.to(boxes.dtype))
 
     per_bin = grid[0] * grid[1]
-    starts = [(first_row + row * width, share / per_bin) for row, share in rows]
+    starts = [(first_row + row * width, fraction / per_bin) for row, fraction in rows]
     indices = [(start + col).reshape(-1, per_bin) for start, _ in starts for col, _ in cols]
-    weights = [(of_row * of_col).reshape(-1, per_bin) for _, of_row in starts for _, of_col in cols]
+    weights = [(row_weight * col_weight).reshape(-1, per_bin) for _, row_weight in starts for _, col_weight in cols]
     return torch.cat(indices, 1), torch.cat(weights, 1)
 
 
 def table(maps: Sequence[Tensor]) -> Tensor:
-    """Every cell of every level and image, (cells, channels)."""
+    """Return every cell of every level and image as one table (cells, channels)."""
     return torch.cat([m.flatten(0, 2) for m in maps])
 
 
 def flatten_boxes(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Boxes (batch, n, 5) as one list, and the image that each belongs to."""
+    """Return boxes (batch, n, 5) as (batch * n, 5), and the index of the image that each belongs to."""
     images = torch.arange(boxes.shape[0], dtype=torch.int32, device=boxes.device)
     return boxes.flatten(0, 1), images[:, None].expand(boxes.shape[:2]).flatten()
 
@@ -120,7 +123,8 @@ def _pool_in_torch(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Ten
     if spec.samples:
         pooled = pool(slice(None), (spec.samples, spec.samples))
     else:
-        grids = adaptive_samples(locate(maps, flat, images, spec)[3][:, 2:], spec).long()
+        _, _, _, boxes_in_cells = locate(maps, flat, images, spec)
+        grids = adaptive_samples(boxes_in_cells[:, 2:], spec).long()
         pooled = cells.new_zeros(len(flat), spec.bins**2, cells.shape[1])
         for grid in grids[(grids > 0).all(1)].unique(dim=0):
             chosen = (grids == grid).all(1)
@@ -148,7 +152,7 @@ def roi_align(maps: Sequence[Tensor], boxes: Tensor, spec: PoolSpec) -> Tensor:
 
 @dataclass
 class Pooling:
-    """One stage's pooling, done when it is first read. A subclass does it another way."""
+    """One stage's pooling, which is computed when `rois` is first read. Subclasses use other implementations."""
 
     maps: Sequence[Tensor]
     boxes: Tensor

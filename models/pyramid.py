@@ -1,4 +1,4 @@
-"""From 8-bit pixels to a feature pyramid."""
+"""Turns 8-bit pixels into a feature pyramid."""
 
 import torch
 import torch.nn.functional as F
@@ -36,19 +36,20 @@ class Pyramid(nn.Module):
         return next(self.output.parameters()).dtype
 
     def normalise(self, image: Tensor, size: Tensor) -> Tensor:
-        """uint8 RGB (batch, H, W, 3), of which `size` (batch, 2) = (h, w) is real, to NCHW with zero padding."""
+        """Convert uint8 RGB (batch, H, W, 3) to normalised NCHW, with zeros outside each image's `size` (h, w)."""
         rows = torch.arange(image.shape[1], device=image.device).float()[:, None]
         cols = torch.arange(image.shape[2], device=image.device).float()
-        real = (rows < size[:, 0, None, None, None]) & (cols < size[:, 1, None, None, None])
+        in_image = (rows < size[:, 0, None, None, None]) & (cols < size[:, 1, None, None, None])
         # Planes first: ONNX Runtime is slow to broadcast along an axis of three.
         planes = (image.float().permute(0, 3, 1, 2) - self.mean[:, None, None]) / self.std[:, None, None]
-        return (planes * real.float()).to(self.dtype)
+        return (planes * in_image.float()).to(self.dtype)
 
     def project(self, conv: nn.Module, x: Tensor, coarser: Tensor | None = None) -> Tensor:
+        """Apply one of the pyramid's convolutions, and add the upsampled `coarser` map if there is one."""
         return conv(x) if coarser is None else conv(x) + F.interpolate(coarser, scale_factor=2)
 
     def forward(self, image: Tensor, size: Tensor) -> list[Tensor]:
-        """NCHW maps, finest first."""
+        """Return the NCHW maps, finest first."""
         stages = self.body(self.normalise(image, size))
         maps: list[Tensor] = []
         merged = None

@@ -11,7 +11,7 @@ from .encoder import ConditionalEncoder, DensePredictions, best_boxes
 from .spec import ModelSpec
 
 _FRAME_UNIT = 2.0  # standard deviations; at signal scale 2, pure noise then has the condition's size
-_MAX_LENGTH = 3.0  # frame units: twice the way to the conditional box's edge
+_MAX_LENGTH = 3.0  # frame units: twice the distance to the conditional box's edge
 
 
 class ReDiffDet(Model):
@@ -23,7 +23,7 @@ class ReDiffDet(Model):
         self.encoder = ConditionalEncoder(spec, pretrained)
 
     def encode_dense(self, image: Tensor, size: Tensor) -> tuple[dict[str, Tensor], DensePredictions]:
-        """The features, and the encoder's guess for every cell above the finest level."""
+        """Return the features, and the encoder's prediction for every cell above the finest level."""
         maps = self.pyramid(image, size)
         dense = self.encoder(maps[1:])
         return {**self.channels_last(maps), "conditions": best_boxes(dense, size, self.spec.conditions)}, dense
@@ -32,15 +32,19 @@ class ReDiffDet(Model):
         return self.encode_dense(image, size)[0]
 
     def conditions(self, features: Features, count: int) -> Tensor:
-        """The conditional box (batch, count, 5) of each row of the state."""
+        """Return the conditional box (batch, count, 5) of each row of the state."""
         best = features["conditions"]
         return best.index_select(1, torch.arange(count, device=best.device) % best.shape[1])
 
     def _points(self, state: Tensor, conditions: Tensor) -> Tensor:
+        """Return the state's points (batch, n, points, 2) in pixels."""
         return gaussian.colour(_limit(state / self.spec.signal_scale) * _FRAME_UNIT, conditions)
 
     def rescaled(self, state: Tensor, time: Tensor) -> Tensor:
-        """Give the points a clean state's spread at every timestep, so noise has the condition's size at any scale."""
+        """Scale the points to the spread of a clean state, at every timestep.
+
+        Pure noise then has the size of its conditional box, whatever the signal scale.
+        """
         spread = self.spec.signal_scale / _FRAME_UNIT
         if spread == 1:
             return state

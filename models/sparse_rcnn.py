@@ -14,7 +14,7 @@ class SparseRCNN(Model):
 
     diffusion = False
 
-    proposal_boxes: Tensor  # (proposals, 4): cx, cy, w and h, as shares of the image
+    proposal_boxes: Tensor  # (proposals, 4): cx, cy, w and h, as fractions of the image's size
     proposal_features: Tensor  # (proposals, width)
 
     def __init__(self, spec: ModelSpec, pretrained: bool = False) -> None:
@@ -25,7 +25,7 @@ class SparseRCNN(Model):
         self.register_buffer("proposal_features", torch.randn(spec.boxes, spec.stage.width))
 
     def _rows(self, table: Tensor, like: Tensor) -> Tensor:
-        """A table of proposals (proposals, k) as (batch, n, k), for a tensor `like` (batch, n, ...).
+        """Expand a table of proposals (proposals, k) to (batch, n, k), for a tensor `like` (batch, n, ...).
 
         The detector always runs n = proposals. Taking n from the input keeps it a dynamic dimension of the head,
         as in every other family, so engines are profiled and cut in one way.

@@ -37,8 +37,8 @@ class ModelSpec:
     signal_scale: float = 2.0
     renewal: float = 0.5  # a box that scores no more than this starts again from noise
     steps: int = 1  # the default at inference
-    boxes: int = 300  # likewise
-    ensemble: str = "all"  # likewise
+    boxes: int = 300  # the default at inference
+    ensemble: str = "all"  # the default at inference
     nms: float = 0.5
     cross_class_nms: float | None = None  # above this IoU a detection also suppresses a weaker one of another class
     score: float = 0.3  # the default threshold
@@ -48,7 +48,7 @@ class ModelSpec:
     widths: tuple[int, ...] = ()  # a pruned ResNet's channels at each level; empty for the backbone's own
     output_kernel: int = 3  # of the pyramid's output convolutions
     # ReDiffDet only:
-    encoder_width: int = 0  # 0 is the pyramid's
+    encoder_width: int = 0  # 0 stands for the pyramid's width
     conditions: int = 1000  # conditional boxes kept; further rows of the state reuse them
     points: int = 8
 
@@ -63,13 +63,16 @@ class ModelSpec:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "ModelSpec":
-        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        """Rebuild a specification from its `dataclasses.asdict`, as read back from JSON."""
+        values = _lists_to_tuples(fields)
+        values["pool"] = PoolSpec(**_lists_to_tuples(fields["pool"]))
+        values["stage"] = StageSpec(**_lists_to_tuples(fields["stage"]))
+        values["resize"] = Resize(**_lists_to_tuples(fields["resize"]))
+        return cls(**values)
 
-        def build(kind: Any, given: dict[str, Any]) -> Any:
-            return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in given.items()})
 
-        parts = {"pool": PoolSpec, "stage": StageSpec, "resize": Resize}
-        return build(cls, {**fields, **{name: build(kind, fields[name]) for name, kind in parts.items()}})
+def _lists_to_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 FIVE_LEVELS = PoolSpec(strides=(4, 8, 16, 32, 64))

@@ -12,7 +12,7 @@ from .spec import StageSpec
 PRIOR_LOGIT = -math.log(99)
 """Class layers start at a probability of 0.01."""
 
-_FARTHEST = 50.0  # e^-50 is no weight at all, yet neither overflows FP16 nor leaves slow denormals
+_MAX_DISTANCE_BIAS = 50.0  # e^-50 is no weight at all, yet neither overflows FP16 nor leaves slow denormals
 
 
 class TimeEmbedding(nn.Module):
@@ -26,7 +26,7 @@ class TimeEmbedding(nn.Module):
         self.mix = nn.Linear(4 * width, 4 * width)
 
     def forward(self, time: Tensor) -> Tensor:
-        """Timesteps (batch,) to (batch, 4 * width)."""
+        """Embed timesteps (batch,) as (batch, 4 * width)."""
         phases = time[:, None] * self.frequencies
         waves = torch.cat([phases.sin(), phases.cos()], -1).to(self.expand.weight.dtype)
         return self.mix(F.gelu(self.expand(waves)))
@@ -69,11 +69,11 @@ class FeedForward(nn.Module):
         return self.narrow(self.hidden(x))
 
 
-def _nearness(boxes: Tensor, reach: float) -> Tensor:
-    """What distance adds to the attention logits (batch, 1, n, n) of boxes (batch, n, 5). It ignores rotation."""
+def _distance_bias(boxes: Tensor, reach: float) -> Tensor:
+    """Return the bias (batch, 1, n, n) that the distances between boxes (batch, n, 5) add to the attention logits."""
     x, y = (boxes[:, None, :, axis, None] / (reach * math.sqrt(2)) for axis in range(2))
     across, down = x - x.mT, y - y.mT
-    return -(across * across + down * down).clamp(max=_FARTHEST)
+    return -(across * across + down * down).clamp(max=_MAX_DISTANCE_BIAS)
 
 
 class SelfAttention(nn.Module):
@@ -87,7 +87,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, features: Tensor, boxes: Tensor) -> Tensor:
         q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in self.qkv(features).chunk(3, -1))
-        bias = _nearness(boxes, self.reach).to(q.dtype) if self.reach else None
+        bias = _distance_bias(boxes, self.reach).to(q.dtype) if self.reach else None
         return self.out(F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2))
 
 
@@ -107,14 +107,14 @@ class Interaction(nn.Module):
         self.norm = Norm(width, relu=True)
 
     def filter(self, pooling: Pooling, matrices: Tensor) -> Tensor:
-        """The filtered RoIs (batch * n, bins^2, width)."""
+        """Return the filtered RoIs (batch * n, bins^2, width)."""
         rois = pooling.rois.flatten(0, 1)
         narrow, widen = matrices.chunk(2, -1)
         x = self.narrow_norm(rois @ narrow.unflatten(-1, (rois.shape[-1], -1)))
         return self.wide_norm(x @ widen.unflatten(-1, (-1, rois.shape[-1])))
 
     def forward(self, features: Tensor, pooling: Pooling) -> Tensor:
-        """Features (batch, n, width) in and out."""
+        """Take and return features of the shape (batch, n, width)."""
         filtered = self.filter(pooling, self.kernels(features.flatten(0, 1)))
         return self.norm(self.reduce(filtered.flatten(1))).view_as(features)
 
@@ -139,7 +139,7 @@ class Stage(nn.Module):
         self.feedforward = FeedForward(width, spec.feedforward)
         self.norms = nn.ModuleList(Norm(width) for _ in range(3))
         self.modulation: nn.Module | None = Modulation(width) if timed else None
-        # Attention and the feed-forward block start silent, so that the RoI is heard from the first step.
+        # Attention and the feed-forward block start at zero, so that at first only the RoI shapes the features.
         for layer in (self.attention.out, self.feedforward.narrow):
             for parameter in layer.parameters():
                 nn.init.zeros_(parameter)
@@ -152,12 +152,12 @@ class Stage(nn.Module):
         self.orient = _tower(width, spec.class_layers, nn.Linear(width, angles)) if angles else None
 
     def forward(self, pooling: Pooling, features: Tensor | None, time: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The next stage's features (batch, n, width), and the same modulated by time."""
-        f = pooling.rois.mean(2) if features is None else features
-        f = self.norms[0](self.attention(f, pooling.boxes), f)
-        f = self.norms[1](self.interaction(f, pooling), f)
-        f = self.norms[2](self.feedforward(f), f)
+        """Return the next stage's features (batch, n, width), and the same modulated by time."""
+        x = pooling.rois.mean(2) if features is None else features
+        x = self.norms[0](self.attention(x, pooling.boxes), x)
+        x = self.norms[1](self.interaction(x, pooling), x)
+        x = self.norms[2](self.feedforward(x), x)
         if self.modulation is None or time is None:
-            return f, f
+            return x, x
         gain, shift = self.modulation(time)
-        return f, shift[:, None].addcmul(f, gain[:, None])
+        return x, shift[:, None].addcmul(x, gain[:, None])

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 
 def depthwise(channels: int, kernel: int | tuple[int, int], dilation: int = 1) -> nn.Conv2d:
-    """A depthwise convolution that keeps the size."""
+    """Return a depthwise convolution that keeps the size."""
     rows, cols = (kernel, kernel) if isinstance(kernel, int) else kernel
     padding = (dilation * (rows // 2), dilation * (cols // 2))
     return nn.Conv2d(channels, channels, kernel, padding=padding, dilation=dilation, groups=channels)

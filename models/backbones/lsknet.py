@@ -8,7 +8,7 @@ from .layers import ChannelNorm, depthwise
 
 
 class _Selection(nn.Module):
-    """Chooses, cell by cell, between a near and a far view of the map, and gates the map with it."""
+    """Large kernel selection: mixes a small and a large receptive field at each cell, and gates the map with that."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -21,8 +21,8 @@ class _Selection(nn.Module):
         near = self.near(x)
         near, far = self.near_half(near), self.far_half(self.far(near))
         both = torch.cat([near, far], 1)
-        shares = self.choose(torch.cat([both.mean(1, keepdim=True), both.amax(1, keepdim=True)], 1)).sigmoid()
-        return x * self.widen(near * shares[:, :1] + far * shares[:, 1:])
+        weights = self.choose(torch.cat([both.mean(1, keepdim=True), both.amax(1, keepdim=True)], 1)).sigmoid()
+        return x * self.widen(near * weights[:, :1] + far * weights[:, 1:])
 
 
 class _Block(nn.Module):
@@ -42,10 +42,10 @@ class _Block(nn.Module):
 
 
 class _Group(nn.Sequential):
-    def __init__(self, before: int, width: int, depth: int, ratio: int) -> None:
+    def __init__(self, in_channels: int, width: int, depth: int, ratio: int) -> None:
         super().__init__()
-        kernel, stride = (7, 4) if before == 3 else (3, 2)
-        self.embed = nn.Conv2d(before, width, kernel, stride, kernel // 2)
+        kernel, stride = (7, 4) if in_channels == 3 else (3, 2)
+        self.embed = nn.Conv2d(in_channels, width, kernel, stride, kernel // 2)
         self.embed_norm = nn.BatchNorm2d(width)
         self.blocks = nn.Sequential(*(_Block(width, ratio * width) for _ in range(depth)))
         self.norm = ChannelNorm(width, eps=1e-6)
@@ -56,11 +56,15 @@ class LSKNet(nn.Module):
 
     def __init__(self, levels: int) -> None:
         super().__init__()
-        plan = zip((3, *self.WIDTHS), self.WIDTHS[:levels], (3, 3, 5, 2), (8, 8, 4, 4), strict=False)
-        self.groups = nn.ModuleList(_Group(*group) for group in plan)
+        inputs, depths, mlp_ratios = (3, *self.WIDTHS), (3, 3, 5, 2), (8, 8, 4, 4)
+        self.groups = nn.ModuleList(_Group(inputs[i], self.WIDTHS[i], depths[i], mlp_ratios[i]) for i in range(levels))
 
     def first_layers(self) -> list[nn.Module]:
         return [self.groups[0]]
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        return [x := group(x) for group in self.groups]
+        maps = []
+        for group in self.groups:
+            x = group(x)
+            maps.append(x)
+        return maps

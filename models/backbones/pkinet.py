@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from .layers import ChannelNorm, depthwise
 
 
-def _unit(before: int, after: int, kernel: int = 1, stride: int = 1) -> nn.Sequential:
-    conv = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(after), act=nn.SiLU()))
+def _conv_bn_silu(in_channels: int, out_channels: int, kernel: int = 1, stride: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(in_channels, out_channels, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(out_channels), act=nn.SiLU()))
 
 
 class _FeedForward(nn.Module):
@@ -26,15 +26,15 @@ class _FeedForward(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, width: int, reach: int) -> None:
+    def __init__(self, width: int, context_kernel: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.BatchNorm2d(width), nn.BatchNorm2d(width)
-        self.enter, self.merge, self.leave = (_unit(width, width) for _ in range(3))
+        self.enter, self.merge, self.leave = (_conv_bn_silu(width, width) for _ in range(3))
         self.kernels = nn.ModuleList(depthwise(width, kernel) for kernel in (3, 5, 7, 9, 11))
         self.context = nn.Sequential(
             nn.Conv2d(width, width, 1),
-            depthwise(width, (1, reach)),
-            depthwise(width, (reach, 1)),
+            depthwise(width, (1, context_kernel)),
+            depthwise(width, (context_kernel, 1)),
             nn.Conv2d(width, width, 1),
         )
         self.ffn = _FeedForward(width, 4, 3)
@@ -53,14 +53,14 @@ class _Block(nn.Module):
 class _Group(nn.Module):
     def __init__(self, width: int, depth: int, ratio: int, kernel: int) -> None:
         super().__init__()
-        self.down = _unit(width // 2, width, 3, 2)
-        self.conv1, self.conv2, self.conv3 = (_unit(width, width) for _ in range(3))
+        self.down = _conv_bn_silu(width // 2, width, 3, 2)
+        self.conv1, self.conv2, self.conv3 = (_conv_bn_silu(width, width) for _ in range(3))
         self.ffn = _FeedForward(width // 2, ratio, kernel)
         self.blocks = nn.ModuleList(_Block(width // 2, 11 + 2 * i) for i in range(depth))
 
     def forward(self, x: Tensor) -> Tensor:
         a, b = self.conv1(self.down(x)).chunk(2, 1)
-        first, *others = (block(b) for block in self.blocks)  # side by side, not chained
+        first, *others = (block(b) for block in self.blocks)  # every block reads the same input; they are not chained
         return self.conv3(self.conv2(torch.cat([a + self.ffn(a), sum(others, first)], 1)))
 
 
@@ -69,13 +69,19 @@ class PKINet(nn.Module):
 
     def __init__(self, levels: int) -> None:
         super().__init__()
-        self.stem = nn.Sequential(OrderedDict(down=_unit(3, 16, 3, 2), conv1=_unit(16, 16, 3), conv2=_unit(16, 16, 3)))
-        plan = zip(self.WIDTHS[:levels], (4, 14, 22, 4), (8, 8, 4, 4), (5, 7, 9, 11), strict=False)
-        self.groups = nn.ModuleList(_Group(*group) for group in plan)
+        self.stem = nn.Sequential(
+            OrderedDict(down=_conv_bn_silu(3, 16, 3, 2), conv1=_conv_bn_silu(16, 16, 3), conv2=_conv_bn_silu(16, 16, 3))
+        )
+        depths, ffn_ratios, kernels = (4, 14, 22, 4), (8, 8, 4, 4), (5, 7, 9, 11)
+        self.groups = nn.ModuleList(_Group(self.WIDTHS[i], depths[i], ffn_ratios[i], kernels[i]) for i in range(levels))
 
     def first_layers(self) -> list[nn.Module]:
         return [self.stem, self.groups[0]]
 
     def forward(self, x: Tensor) -> list[Tensor]:
         x = self.stem(x)
-        return [x := group(x) for group in self.groups]
+        maps = []
+        for group in self.groups:
+            x = group(x)
+            maps.append(x)
+        return maps

@@ -27,14 +27,14 @@ def _e2cnn_basis(kernel: int, rotations_in: int) -> Tensor:
         from e2cnn import nn as enn
 
         space = gspaces.Rot2dOnR2(ROTATIONS)
-        before = enn.FieldType(space, [space.trivial_repr if rotations_in == 1 else space.regular_repr])
-        after = enn.FieldType(space, [space.regular_repr])
-        conv = enn.R2Conv(before, after, kernel, frequencies_cutoff=lambda radius: 3 * radius, initialize=False)
+        in_type = enn.FieldType(space, [space.trivial_repr if rotations_in == 1 else space.regular_repr])
+        out_type = enn.FieldType(space, [space.regular_repr])
+        conv = enn.R2Conv(in_type, out_type, kernel, frequencies_cutoff=lambda radius: 3 * radius, initialize=False)
     return next(tensor for key, tensor in conv.state_dict().items() if key.endswith("sampled_basis"))
 
 
 class SteerableConv(nn.Module):
-    """Stands in for the convolution `like`."""
+    """A rotation-equivariant convolution with the shape, stride and bias of the ordinary convolution `like`."""
 
     basis: Tensor  # (n, 8, rotations in, k * k)
 
@@ -48,12 +48,12 @@ class SteerableConv(nn.Module):
         self.bias = None if like.bias is None else nn.Parameter(torch.zeros(fields))
         if with_basis:
             self.basis.copy_(_e2cnn_basis(kernel, rotations_in))
-            self.weights.data *= (
-                math.sqrt(2 / like.weight[0].numel()) / self.expand()[0].detach().std()
-            )  # He's variance
+            he_std = math.sqrt(2 / like.weight[0].numel())
+            weight, _ = self.expand()
+            self.weights.data *= he_std / weight.detach().std()
 
     def expand(self) -> tuple[Tensor, Tensor | None]:
-        """The ordinary filter and bias."""
+        """Return the filter and the bias of the ordinary convolution that computes the same."""
         weight = torch.einsum("oin,nabk->oaibk", self.weights, self.basis).reshape(self.filter_shape)
         return weight, None if self.bias is None else self.bias.repeat_interleave(ROTATIONS) / math.sqrt(ROTATIONS)
 
@@ -62,8 +62,8 @@ class SteerableConv(nn.Module):
 
     @torch.no_grad()
     def plain(self) -> nn.Conv2d:
-        after, before, kernel, _ = self.filter_shape
-        conv = nn.Conv2d(before, after, kernel, self.stride[0], self.padding, bias=self.bias is not None)
+        out_channels, in_channels, kernel, _ = self.filter_shape
+        conv = nn.Conv2d(in_channels, out_channels, kernel, self.stride[0], self.padding, bias=self.bias is not None)
         conv.load_state_dict({k: t for k, t in zip(("weight", "bias"), self.expand(), strict=True) if t is not None})
         return conv
 
@@ -91,8 +91,11 @@ class InvariantLinear(nn.Linear):
 
 
 class SteerableBoxes(nn.Module):
-    """The outputs of `coders.from_cells`: an offset that turns with the image, a size that does not, and an
-    elongation that turns twice as fast. They are a field's Fourier coefficients 1, 0 and 2."""
+    """Predicts the five inputs of `coders.from_cells` equivariantly.
+
+    The offset turns with the image, the size does not, and the elongation turns twice as fast. They are a field's
+    Fourier coefficients 1, 0 and 2.
+    """
 
     waves: Tensor  # (outputs, weights, rotations)
 
@@ -102,9 +105,9 @@ class SteerableBoxes(nn.Module):
         angles = torch.arange(ROTATIONS) * (-2 * math.pi / ROTATIONS)  # rotations count anticlockwise
         waves = torch.zeros(5, 5, ROTATIONS)
         waves[2, 2] = 1
-        for at, frequency in ((0, 1), (3, 2)):
+        for row, frequency in ((0, 1), (3, 2)):
             cos, sin = (frequency * angles).cos(), (frequency * angles).sin()
-            waves[at : at + 2, at : at + 2] = torch.stack([cos, -sin, sin, cos]).view(2, 2, -1)
+            waves[row : row + 2, row : row + 2] = torch.stack([cos, -sin, sin, cos]).view(2, 2, -1)
         self.register_buffer("waves", waves, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -113,7 +116,7 @@ class SteerableBoxes(nn.Module):
 
 
 def make_steerable(network: nn.Module, with_basis: bool) -> None:
-    """Replace every convolution and batch norm, in place."""
+    """Replace every convolution and batch norm by its equivariant form, in place."""
     for name, module in list(network.named_modules()):
         if isinstance(module, nn.Conv2d):
             network.set_submodule(name, SteerableConv(module, with_basis))

@@ -10,19 +10,22 @@ import torch
 from timm.layers import Mlp
 from torch import Tensor, nn
 
-_WINDOW, _SHIFT, _HEAD = 7, 3, 32
+_WINDOW, _SHIFT, _HEAD_WIDTH = 7, 3, 32
 
 
 class _Windows(NamedTuple):
     """Padding, shifting and partition as one gather, and their inverse as another."""
 
-    sources: Tensor  # (windows, 49): each place's token; the number of tokens stands for padding
-    places: Tensor  # (tokens,): each token's place
+    sources: Tensor  # (windows, 49): the token in each slot of each window; the number of tokens stands for padding
+    slots: Tensor  # (tokens,): the slot of each token
     mask: Tensor | None  # (windows, 1, 49, 49)
 
 
 def _windows(height: int, width: int, shift: int, device: torch.device) -> _Windows:
+    """Return the indices that partition a map into shifted windows, and the attention mask for wrapped slots."""
+
     def axis(length: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each slot's position on this axis, whether the shift wrapped it round, and each position's slot."""
         count = (length + _WINDOW - 1) // _WINDOW
         full = torch.full((), count * _WINDOW, device=device)
         moved = torch.arange(count, device=device)[:, None] * _WINDOW + torch.arange(_WINDOW, device=device) + shift
@@ -30,17 +33,19 @@ def _windows(height: int, width: int, shift: int, device: torch.device) -> _Wind
         return torch.where(moved < full, moved, moved - full), moved >= full, torch.where(back < 0, back + full, back)
 
     def grid(of_rows: Tensor, of_cols: Tensor) -> Tensor:
+        """Add row and column values (windows along the axis, 7) into one value for each slot: (windows, 49)."""
         return (of_rows[:, None, :, None] + of_cols[None, :, None, :]).flatten(2).flatten(0, 1)
 
-    (rows, wrapped_rows, y), (cols, wrapped_cols, x) = axis(height), axis(width)
-    real = grid((rows < height).long(), (cols < width).long()) == 2
-    sources = torch.where(real, grid(rows * width, cols), torch.full((), height * width, device=device))
+    rows, wrapped_rows, y = axis(height)
+    cols, wrapped_cols, x = axis(width)
+    inside = grid((rows < height).long(), (cols < width).long()) == 2
+    sources = torch.where(inside, grid(rows * width, cols), torch.full((), height * width, device=device))
     of_y = y // _WINDOW * cols.shape[0] * _WINDOW**2 + y % _WINDOW * _WINDOW
-    places = (of_y[:, None] + x // _WINDOW * _WINDOW**2 + x % _WINDOW).flatten()
+    slots = (of_y[:, None] + x // _WINDOW * _WINDOW**2 + x % _WINDOW).flatten()
     if not shift:
-        return _Windows(sources, places, None)
+        return _Windows(sources, slots, None)
     side = grid(2 * wrapped_rows.long(), wrapped_cols.long())
-    return _Windows(sources, places, torch.where(side[:, None, :, None] == side[:, None, None, :], 0.0, -100.0))
+    return _Windows(sources, slots, torch.where(side[:, None, :, None] == side[:, None, None, :], 0.0, -100.0))
 
 
 class _Attention(nn.Module):
@@ -49,23 +54,25 @@ class _Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.relative_position_bias_table = nn.Parameter(0.02 * torch.randn((2 * _WINDOW - 1) ** 2, width // _HEAD))
+        self.relative_position_bias_table = nn.Parameter(
+            0.02 * torch.randn((2 * _WINDOW - 1) ** 2, width // _HEAD_WIDTH)
+        )
         code = (torch.arange(_WINDOW)[:, None] * (2 * _WINDOW - 1) + torch.arange(_WINDOW)).flatten()
         self.register_buffer("offsets", code[:, None] - code + code[-1], persistent=False)
 
     def forward(self, tokens: Tensor, windows: _Windows) -> Tensor:
-        """tokens (batch, h * w, width). Padding is zero after the norm, and is not masked."""
-        (batch, _, width), heads = tokens.shape, self.relative_position_bias_table.shape[1]
+        """Attend within windows of tokens (batch, h * w, width). Padding is zero after the norm, and is not masked."""
+        batch, _, width = tokens.shape
+        heads = self.relative_position_bias_table.shape[1]
         gathered = torch.cat([tokens, tokens.new_zeros(batch, 1, width)], 1)[:, windows.sources]
-        projected = self.qkv(gathered).unflatten(3, (3 * heads, _HEAD)).transpose(2, 3)
+        projected = self.qkv(gathered).unflatten(3, (3 * heads, _HEAD_WIDTH)).transpose(2, 3)
         q, k, v = (projected[:, :, i * heads : (i + 1) * heads] for i in range(3))  # (batch, windows, heads, 49, 32)
-        scores = (q * _HEAD**-0.5) @ k.transpose(3, 4) + self.relative_position_bias_table[self.offsets].permute(
-            2, 0, 1
-        )
+        scores = (q * _HEAD_WIDTH**-0.5) @ k.transpose(3, 4)
+        scores = scores + self.relative_position_bias_table[self.offsets].permute(2, 0, 1)
         if windows.mask is not None:
             scores = scores + windows.mask.to(scores.dtype)
         mixed = (scores.softmax(-1) @ v).transpose(2, 3).flatten(3).flatten(1, 2)
-        return self.proj(mixed.index_select(1, windows.places))
+        return self.proj(mixed.index_select(1, windows.slots))
 
 
 class _Block(nn.Module):
@@ -85,12 +92,12 @@ class _Merge(nn.Module):
         self.norm, self.reduction = nn.LayerNorm(2 * width), nn.Linear(2 * width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Inputs are multiples of 32 pixels, so a map's sides are even."""
-        return self.reduction(self.norm(self._blocks(x)))
+        """Halve the sides of a map (batch, h, w, c). They are even, since inputs are multiples of 32 pixels."""
+        return self.reduction(self.norm(self._stack_neighbours(x)))
 
     @staticmethod
-    def _blocks(x: Tensor) -> Tensor:
-        """Each 2 x 2 cell's channels, down each column in turn."""
+    def _stack_neighbours(x: Tensor) -> Tensor:
+        """Concatenate the channels of each 2 x 2 block of cells, column by column."""
         rows, cols = (2 * torch.arange(side // 2, device=x.device) for side in x.shape[1:3])
         return torch.cat(
             [x.index_select(1, rows + i).index_select(2, cols + j) for j in range(2) for i in range(2)], -1
@@ -104,9 +111,10 @@ class _Group(nn.Module):
         self.blocks = nn.ModuleList(_Block(width) for _ in range(depth))
 
     def forward(self, x: Tensor) -> Tensor:
-        """Channels-last maps in and out."""
+        """Take and return a map of the shape (batch, h, w, c)."""
         x = self.downsample(x)
-        tokens, (_, height, width, _) = x.flatten(1, 2), x.shape
+        _, height, width, _ = x.shape
+        tokens = x.flatten(1, 2)
         windows = [_windows(height, width, shift, x.device) for shift in (0, _SHIFT)]
         for index, block in enumerate(self.blocks):
             tokens = block(tokens, windows[index % 2])
@@ -124,9 +132,9 @@ class Swin(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths)
 
     def load_classifier(self, weights: Mapping[str, Tensor]) -> None:
-        """Take the weights of timm's classifier, which has all but the outputs' norms."""
+        """Load the weights of timm's classifier, which has every tensor except the norms of the output maps."""
         self.load_state_dict(
-            {key: own if key.startswith("norms.") else weights[key] for key, own in self.state_dict().items()}
+            {key: initial if key.startswith("norms.") else weights[key] for key, initial in self.state_dict().items()}
         )
 
     def first_layers(self) -> list[nn.Module]:

@@ -6,7 +6,7 @@ import pickletools
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,10 +14,10 @@ from torch.serialization import MAGIC_NUMBER, get_unsafe_globals_in_checkpoint, 
 
 from ...errors import DiffdetError, first_line
 
-# Before its ZIP file, PyTorch wrote five pickles and then the tensors' bytes. mmdetection still publishes that.
-_OLDER_START = pickle.dumps(MAGIC_NUMBER, protocol=2)
+# PyTorch's legacy container is five pickles and then the tensors' bytes. mmdetection still publishes files in it.
+_LEGACY_START = pickle.dumps(MAGIC_NUMBER, protocol=2)
 _PICKLES_BEFORE_CONTENT = 3  # the magic number, a version, and the writer's byte order and sizes
-_DAMAGE = (
+_LOAD_ERRORS = (
     pickle.UnpicklingError,
     struct.error,
     AssertionError,
@@ -44,22 +44,22 @@ class _Inert:
         pass
 
 
-def _is_older(path: Path) -> bool:
+def _is_legacy(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(len(_OLDER_START)) == _OLDER_START
+        return file.read(len(_LEGACY_START)) == _LEGACY_START
 
 
 def is_pytorch(path: Path) -> bool:
-    """Whether `torch.save` wrote this file, in either of its containers."""
-    return path.is_file() and (_is_older(path) or zipfile.is_zipfile(path))
+    """Return whether `torch.save` wrote this file, in either of its containers."""
+    return path.is_file() and (_is_legacy(path) or zipfile.is_zipfile(path))
 
 
 def _content_as_zip(path: Path) -> io.BytesIO:
-    """The older container's main pickle in the newer one, the only kind whose globals PyTorch will list."""
+    """Return a legacy file's main pickle inside a ZIP container, the only kind whose globals PyTorch can list."""
     with path.open("rb") as file:
         for _ in range(_PICKLES_BEFORE_CONTENT + 1):
             start = file.tell()
-            for _ in pickletools.genops(file):  # which reads to the pickle's end, and runs nothing
+            for _ in pickletools.genops(file):  # this reads to the pickle's end, and runs nothing
                 pass
         length = file.tell() - start
         file.seek(start)
@@ -72,42 +72,47 @@ def _content_as_zip(path: Path) -> io.BytesIO:
     return packed
 
 
-def _load_older(path: Path) -> Any:
-    room = path.stat().st_size
+def _load_legacy(path: Path) -> object:
+    bytes_left = path.stat().st_size
 
-    def place(storage: Any, _: str) -> Any:
-        """PyTorch allocates what the pickle asks for, and does not check that the file then fills it."""
-        nonlocal room
-        room -= storage.nbytes()
-        if room < 0:
+    def check_storage(storage: Any, _: str) -> Any:  # PyTorch's types for a storage lack fill_
+        """Refuse storages that exceed the file's size, and zero the others.
+
+        PyTorch allocates whatever the pickle asks for, and does not check that the file then fills it.
+        """
+        nonlocal bytes_left
+        bytes_left -= storage.nbytes()
+        if bytes_left < 0:
             raise ValueError("its tensors are larger than the file")
         return storage.fill_(0)
 
     with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(_content_as_zip(path))]):
-        return torch.load(path, map_location=place, weights_only=True, mmap=False)
+        return torch.load(path, map_location=check_storage, weights_only=True, mmap=False)
 
 
-def _load_zip(path: Path) -> Any:
-    """The file is mapped, so an optimiser's state is never read."""
+def _load_zip(path: Path) -> object:
+    """Load a ZIP container by mapping it, so that an optimiser's state is never read."""
     with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(path)]):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
-def load(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A checkpoint's weights, without any "module." prefix, and the whole of what surrounds them."""
+def _is_state_dict(weights: object) -> TypeGuard[dict[str, Tensor]]:
+    if not isinstance(weights, dict) or not weights:
+        return False
+    return all(isinstance(key, str) and isinstance(tensor, Tensor) for key, tensor in weights.items())
+
+
+def load(path: Path) -> tuple[dict[str, Tensor], object]:
+    """Return a checkpoint's weights, without any "module." prefix, and the file's whole content."""
     try:
-        content = _load_older(path) if _is_older(path) else _load_zip(path)
-    except _DAMAGE as error:
-        cause = first_line(
-            error.__context__ if isinstance(error, pickle.UnpicklingError) and error.__context__ else error
-        )
-        raise DiffdetError(f"{path} is damaged or unsafe to open ({cause}); download it again") from error
+        content = _load_legacy(path) if _is_legacy(path) else _load_zip(path)
+    except _LOAD_ERRORS as error:
+        cause: BaseException = error
+        if isinstance(error, pickle.UnpicklingError) and error.__context__:
+            cause = error.__context__  # PyTorch wraps the real cause in general advice
+        raise DiffdetError(f"{path} is damaged or unsafe to open ({first_line(cause)}); download it again") from error
     weights = content.get("state_dict", content.get("model", content)) if isinstance(content, dict) else None
-    if (
-        not isinstance(weights, dict)
-        or not weights
-        or not all(isinstance(k, str) and isinstance(t, Tensor) for k, t in weights.items())
-    ):
+    if not _is_state_dict(weights):
         raise DiffdetError(f"{path} holds no weights under 'state_dict' or 'model'; name a detector's checkpoint")
     while all(key.startswith("module.") for key in weights):
         weights = {key.removeprefix("module."): tensor for key, tensor in weights.items()}

@@ -1,4 +1,4 @@
-"""The settings of official DiffusionDet."""
+"""Checks and applies the detectron2 configuration of the official DiffusionDet."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ COCO_CLASSES = tuple(
     "refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush".split(",")
 )
 
-# Where detectron2's own defaults are not what DiffusionDet needs, a file must override them.
+# detectron2's defaults that differ from what DiffusionDet needs. A file that does not override them is refused.
 _DEFAULTS = {
     "INPUT.FORMAT": "BGR",
     "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
@@ -25,7 +25,7 @@ _DEFAULTS = {
     "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 0,
     "MODEL.ROI_HEADS.IN_FEATURES": ("res4",),
 }
-_TRAINING = r"(_WEIGHT|ALPHA|GAMMA|DEEP_SUPERVISION|DROPOUT|OTA_K|PRIOR_PROB|USE_FED_LOSS)$"
+_TRAINING_ONLY = r"(_WEIGHT|ALPHA|GAMMA|DEEP_SUPERVISION|DROPOUT|OTA_K|PRIOR_PROB|USE_FED_LOSS)$"
 
 
 def _check_backbone(spec: ModelSpec, settings: Settings) -> None:
@@ -46,10 +46,10 @@ def _check_backbone(spec: ModelSpec, settings: Settings) -> None:
 
 
 def apply(spec: ModelSpec, settings: Settings) -> ModelSpec:
-    """`spec`, which the shapes gave, with the settings of a YAML file."""
+    """Return `spec`, which came from the tensors' shapes, updated with the settings of a YAML file."""
     settings.values = {**_DEFAULTS, **settings.values}
     settings.expect("", {"MODEL.META_ARCHITECTURE": "DiffusionDet", "INPUT.FORMAT": "RGB", "TEST.AUG.ENABLED": False})
-    if settings.take("MODEL_EMA.ENABLED", False):
+    if settings.read("MODEL_EMA.ENABLED", False):
         settings.expect("MODEL_EMA.", {"USE_EMA_WEIGHTS_FOR_EVAL_ONLY": False})
     _check_backbone(spec, settings)
     settings.expect("MODEL.ROI_HEADS.", {"IN_FEATURES": ("p2", "p3", "p4", "p5")})
@@ -72,12 +72,17 @@ def apply(spec: ModelSpec, settings: Settings) -> ModelSpec:
         pixel_mean=settings.numbers("MODEL.PIXEL_MEAN", (103.53, 116.28, 123.675), 0, 255),
         pixel_std=settings.numbers("MODEL.PIXEL_STD", (1.0, 1.0, 1.0), 0.001, 255),
     )
-    settings.finish(head, _TRAINING)
+    settings.refuse_unchecked(head, _TRAINING_ONLY)
     return spec
 
 
 def class_names(count: int, settings: Settings | None) -> tuple[str, ...] | None:
-    """The files hold no names, so only COCO's can be known."""
-    datasets = settings.take("DATASETS.TRAIN", ()) if settings else ("coco_",)
-    is_coco = count == len(COCO_CLASSES) and datasets and all(str(name).startswith("coco_") for name in datasets)
-    return COCO_CLASSES if is_coco else None
+    """Return COCO's class names if the model seems to be trained on COCO, and otherwise None.
+
+    detectron2's files hold no class names. Without `settings`, 80 classes are assumed to be COCO's.
+    """
+    if settings:
+        datasets: tuple[object, ...] = settings.read("DATASETS.TRAIN", ())
+        if not datasets or not all(str(name).startswith("coco_") for name in datasets):
+            return None
+    return COCO_CLASSES if count == len(COCO_CLASSES) else None

@@ -1,4 +1,7 @@
-"""The settings of the ReDiffDet baseline, DiffusionDet-O, and mmdetection's DiffusionDet and Sparse R-CNN."""
+"""Checks and applies mmengine configurations.
+
+These are used by the ReDiffDet baseline, DiffusionDet-O, and mmdetection's DiffusionDet and Sparse R-CNN.
+"""
 
 import re
 from dataclasses import replace
@@ -8,6 +11,7 @@ from ..backbones import LSKNET, PKINET, RERESNET
 from ..spec import BASELINE, DIFFUSIONDET_O, SPARSE_RCNN, ModelSpec
 from .settings import Settings
 
+# Settings that only training reads, or that cannot change a model's outputs once its tensors fit.
 _HARMLESS = (
     r"\.(_scope_|init_cfg|train_cfg|criterion|loss_\w+|stage_loss_weights|deep_supervision|prior_prob|dropout|inplace"
     r"|frozen_stages|norm_eval|requires_grad|with_cp|zero_init_residual|pretrained|drop_rate|drop_path_rate|use_box_type"
@@ -27,38 +31,49 @@ _BACKBONES: dict[str, dict[str, object]] = {
 }
 
 
-def _resize(settings: Settings) -> Resize:
-    starts = (r"test_dataloader(\.dataset)+\.pipeline", r"val_dataloader(\.dataset)+\.pipeline", "test_pipeline")
-    found = ([path for path in settings.values if re.fullmatch(start + r"\.\d+\.type", path)] for start in starts)
-    steps: dict[str, str] = {}
-    for path in next(filter(None, found), []):
-        kind = settings.take(path, "")
+def _test_pipeline(settings: Settings) -> list[str]:
+    """Return the path of each step's `type`, in the first pipeline for testing that the configuration has."""
+    for prefix in (r"test_dataloader(\.dataset)+\.pipeline", r"val_dataloader(\.dataset)+\.pipeline", "test_pipeline"):
+        paths = [path for path in settings.values if re.fullmatch(prefix + r"\.\d+\.type", path)]
+        if paths:
+            return paths
+    return []
+
+
+def _read_resize(settings: Settings) -> Resize:
+    """Return the test pipeline's resize rule, and refuse any other step that changes the pixels."""
+    steps: dict[str, str] = {}  # the prefix of the settings of "Resize" and of "Pad"
+    for path in _test_pipeline(settings):
+        kind = settings.read(path, "")
         if kind == "LoadImageFromFile":
             settings.expect(path.removesuffix("type"), {"color_type": "color", "to_float32": False})
         elif not _LABEL_STEPS.fullmatch(kind):
             if kind != ("Pad" if steps else "Resize") or kind in steps:
-                raise settings.refuse(path, "one Resize, and at most a Pad after it")
+                raise settings.error_for(path, "one Resize, and at most a Pad after it")
             steps[kind] = path.removesuffix("type")
     resize = steps.get("Resize", "test_pipeline.Resize.")
-    if not settings.take(resize + "keep_ratio", False) or resize + "scale" not in settings.values:
-        raise settings.refuse(resize + "keep_ratio", "a Resize with keep_ratio=True and a scale")
+    if not settings.read(resize + "keep_ratio", False) or resize + "scale" not in settings.values:
+        raise settings.error_for(resize + "keep_ratio", "a Resize with keep_ratio=True and a scale")
     short_side, long_side = sorted(map(int, settings.numbers(resize + "scale", (0, 0), 32, 4096)))
     settings.expect(resize, {"backend": {"cv2", "pillow"}, "interpolation": "bilinear"})
-    if pad := steps.get("Pad"):
+    pad = steps.get("Pad")
+    if pad:
         settings.values.setdefault(pad + "size", None)
         settings.expect(pad, {"size": (long_side, long_side), "pad_val.img": {0, (0, 0, 0)}, "pad_val": 0})
     for prefix in steps.values():
-        settings.finish(prefix, r"\.(_scope_|clip_object_border)$")
-    return Resize(long_side, short_side, antialias=settings.take(resize + "backend", "") == "pillow", square=bool(pad))
+        settings.refuse_unchecked(prefix, r"\.(_scope_|clip_object_border)$")
+    antialias = settings.read(resize + "backend", "") == "pillow"
+    return Resize(long_side, short_side, antialias=antialias, square=bool(pad))
 
 
 def _check_pyramid(spec: ModelSpec, settings: Settings) -> None:
+    """Refuse settings of the backbone and the neck that differ from what diffdet builds."""
     common = {"num_stages": 4, "out_indices": (0, 1, 2, 3), "style": "pytorch", "norm_cfg.eps": 1e-5}
     settings.expect(
         "model.backbone.", {**common, "norm_cfg.type": {"BN", "SyncBN"}, **_BACKBONES.get(spec.backbone, {})}
     )
     if spec.backbone == PKINET and "model.backbone.norm_cfg.type" not in settings.values:
-        raise settings.refuse("model.backbone.norm_cfg", "one, since PKINet's own default has another epsilon")
+        raise settings.error_for("model.backbone.norm_cfg", "one, since PKINet's own default has another epsilon")
     neck = {"type": "ReFPN" if spec.backbone == RERESNET else "FPN", "out_channels": spec.stage.width}
     settings.expect("model.neck.", {**neck, "start_level": 0, "num_outs": {len(spec.pool.strides), 5}})
 
@@ -73,6 +88,7 @@ def _check_stage(spec: ModelSpec, settings: Settings, prefix: str, kind: str) ->
 def _check_pooling(
     spec: ModelSpec, settings: Settings, prefix: str, levels: int, samples: int, rotated: bool = False
 ) -> None:
+    """Refuse settings of the RoI extractor at `prefix` that differ from diffdet's pooling."""
     pool = spec.pool
     kind = "RotatedSingleRoIExtractor" if rotated else "SingleRoIExtractor"
     extractor = {
@@ -93,7 +109,13 @@ def _check_pooling(
     )
 
 
-def _upright_head(spec: ModelSpec, settings: Settings, head: str, kinds: tuple[str, str], stages: int) -> ModelSpec:
+def _apply_upright_head(
+    spec: ModelSpec, settings: Settings, head: str, kinds: tuple[str, str], stages: int
+) -> ModelSpec:
+    """Check the stages that refine upright boxes, and return `spec` with their numbers of boxes and heads.
+
+    `kinds` holds upstream's class names for the whole head and for one stage.
+    """
     spec = replace(
         spec,
         boxes=settings.number(head + "num_proposals", spec.boxes, 1, 10_000),
@@ -106,21 +128,27 @@ def _upright_head(spec: ModelSpec, settings: Settings, head: str, kinds: tuple[s
     return spec
 
 
-def _nms(spec: ModelSpec, settings: Settings, prefix: str, kind: str) -> ModelSpec:
+def _apply_nms(spec: ModelSpec, settings: Settings, prefix: str, kind: str) -> ModelSpec:
     settings.expect(prefix, {"use_nms": True, "nms.type": kind, "min_bbox_size": 0, "max_per_img": spec.boxes})
     return replace(spec, nms=settings.number(prefix + "nms.iou_threshold", spec.nms, 0, 1))
 
 
-def _baseline(spec: ModelSpec, settings: Settings) -> ModelSpec:
+def _apply_baseline(spec: ModelSpec, settings: Settings) -> ModelSpec:
     settings.expect("model.", {"type": "GSDet", "test_cfg.rpn": None})
-    spec = _upright_head(spec, settings, "model.rpn_head.", ("Hbox2HboxLayer", "SingleHbox2HboxHead"), spec.stages - 2)
+    spec = _apply_upright_head(
+        spec, settings, "model.rpn_head.", ("Hbox2HboxLayer", "SingleHbox2HboxHead"), spec.stages - 2
+    )
     head = "model.roi_head."
     settings.expect(head, {"type": "Decoder", "angle_version": "le90", "num_proposals": spec.boxes, "num_stages": 2})
-    midpoints = {"type": "MidpointOffsetCoderv2", "target_means": (0,) * 6, "target_stds": (0.1,) * 6}
-    oriented = {"type": "DeltaXYWHTRBBoxCoder", "target_means": (0,) * 5, "target_stds": (1,) * 5}
-    oriented |= {"edge_swap": True, "proj_xy": True, "norm_factor": None}  # type: ignore[dict-item]
-    for i, (kind, coder) in enumerate([("Hbox2RboxLayer", midpoints), ("Rbox2RboxLayer", oriented)]):
-        stage = f"{head}bbox_head.{i}."
+    midpoints: dict[str, object] = {
+        "type": "MidpointOffsetCoderv2",
+        "target_means": (0,) * 6,
+        "target_stds": (0.1,) * 6,
+    }
+    oriented: dict[str, object] = {"type": "DeltaXYWHTRBBoxCoder", "target_means": (0,) * 5, "target_stds": (1,) * 5}
+    oriented |= {"edge_swap": True, "proj_xy": True, "norm_factor": None}
+    for index, (kind, coder) in enumerate([("Hbox2RboxLayer", midpoints), ("Rbox2RboxLayer", oriented)]):
+        stage = f"{head}bbox_head.{index}."
         _check_stage(spec, settings, stage, kind)
         shapes = {
             "feat_channels": spec.stage.width,
@@ -131,14 +159,18 @@ def _baseline(spec: ModelSpec, settings: Settings) -> ModelSpec:
             stage,
             {"angle_version": "le90", "cls_predictor_cfg.type": "Linear", "reg_predictor_cfg.type": "Linear", **shapes},
         )
+        # Of the coder's settings, only the means may be left out. Any other that is missing counts as None.
+        settings.values.setdefault(stage + "bbox_coder.target_means", coder["target_means"])
         for name in coder:
-            settings.values.setdefault(f"{stage}bbox_coder.{name}", (0,) * (6 - i) if name == "target_means" else None)
+            settings.values.setdefault(f"{stage}bbox_coder.{name}", None)
         settings.expect(stage + "bbox_coder.", {"angle_version": "le90", **coder})
-        _check_pooling(spec, settings, f"{head}bbox_roi_extractor.{i}.", 4, spec.pool.samples * i, rotated=i == 1)
-    return _nms(spec, settings, "model.test_cfg.rcnn.", "nms_rotated")
+        rotated = kind == "Rbox2RboxLayer"
+        samples = spec.pool.samples if rotated else 0  # the stage that orients the boxes samples adaptively
+        _check_pooling(spec, settings, f"{head}bbox_roi_extractor.{index}.", 4, samples, rotated)
+    return _apply_nms(spec, settings, "model.test_cfg.rcnn.", "nms_rotated")
 
 
-def _diffusiondet(spec: ModelSpec, settings: Settings) -> ModelSpec:
+def _apply_diffusiondet(spec: ModelSpec, settings: Settings) -> ModelSpec:
     oriented, head = spec.family == DIFFUSIONDET_O, "model.bbox_head."
     settings.expect("model.", {"type": "DiffusionDet"})
     settings.expect(
@@ -152,12 +184,12 @@ def _diffusiondet(spec: ModelSpec, settings: Settings) -> ModelSpec:
     else:
         kinds = "DynamicDiffusionDetHead", "SingleDiffusionDetHead"
     spec = replace(
-        _upright_head(spec, settings, head, kinds, spec.stages),
+        _apply_upright_head(spec, settings, head, kinds, spec.stages),
         signal_scale=settings.number(head + "snr_scale", 2.0, 0.01, 100),
         steps=settings.number(head + "sampling_timesteps", 1, 1, 100),
-        renewal=settings.number("model.test_cfg.score_thr", 0.5, 0, 1),  # despite its name
+        renewal=settings.number("model.test_cfg.score_thr", 0.5, 0, 1),  # upstream uses it only for box renewal
     )
-    return _nms(spec, settings, "model.test_cfg.", "nms_rotated" if oriented else "nms")
+    return _apply_nms(spec, settings, "model.test_cfg.", "nms_rotated" if oriented else "nms")
 
 
 def _check_sparse_stage(spec: ModelSpec, settings: Settings, prefix: str) -> None:
@@ -196,7 +228,7 @@ def _check_sparse_stage(spec: ModelSpec, settings: Settings, prefix: str) -> Non
     settings.expect(prefix + "bbox_coder.", coder)
 
 
-def _sparse_rcnn(spec: ModelSpec, settings: Settings) -> ModelSpec:
+def _apply_sparse_rcnn(spec: ModelSpec, settings: Settings) -> ModelSpec:
     head, width = "model.roi_head.", spec.stage.width
     heads = settings.divisor(head + "bbox_head.0.num_heads", 8, width)
     spec = replace(spec, stage=replace(spec.stage, heads=heads))
@@ -214,18 +246,18 @@ def _sparse_rcnn(spec: ModelSpec, settings: Settings) -> ModelSpec:
 
 
 def apply(spec: ModelSpec, settings: Settings) -> ModelSpec:
-    """`spec`, which the shapes gave, with the settings of a resolved configuration."""
+    """Return `spec`, which came from the tensors' shapes, updated with the settings of a resolved configuration."""
     _check_pyramid(spec, settings)
     pixels = "model.data_preprocessor."
     settings.values.setdefault(pixels + "bgr_to_rgb", False)  # upstream's defaults
     settings.values.setdefault(pixels + "pad_size_divisor", 1)
     settings.expect(pixels, {"type": "DetDataPreprocessor", "bgr_to_rgb": True, "pad_size_divisor": 32, "pad_value": 0})
-    apply_head = {BASELINE: _baseline, SPARSE_RCNN: _sparse_rcnn}.get(spec.family, _diffusiondet)
+    apply_head = {BASELINE: _apply_baseline, SPARSE_RCNN: _apply_sparse_rcnn}.get(spec.family, _apply_diffusiondet)
     spec = replace(
         apply_head(spec, settings),
-        resize=_resize(settings),
+        resize=_read_resize(settings),
         pixel_mean=settings.numbers(pixels + "mean", (0.0, 0.0, 0.0), 0, 255),
         pixel_std=settings.numbers(pixels + "std", (1.0, 1.0, 1.0), 0.001, 255),
     )
-    settings.finish("model.", _HARMLESS)
+    settings.refuse_unchecked("model.", _HARMLESS)
     return spec

@@ -1,75 +1,91 @@
-"""Upstream configurations as data: parsed, never executed, and accounted for setting by setting."""
+"""Reads upstream configurations as data. They are parsed but never executed, and every setting is checked."""
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ...data.files import read_text
 from ...data.yaml_files import MAX_BYTES, read_yaml
 from ...errors import DiffdetError, first_line
 
-_MAX_SETTINGS, _MAX_BASES = 100_000, 16
+_MAX_SETTINGS = 100_000
+_MAX_BASES = 16  # the length of a chain of _BASE_ files
+
+Value = TypeVar("Value")
+Number = TypeVar("Number", int, float)
 
 
 class Settings:
-    """Values by dotted path, such as "model.backbone.depth". It remembers which were looked at."""
+    """A configuration's values by dotted path, such as "model.backbone.depth".
+
+    It records which settings have been checked, so that `refuse_unchecked` can refuse the unknown ones.
+    """
 
     def __init__(self, values: dict[str, Any], source: str) -> None:
         self.values, self.source = values, source
-        self._seen: set[str] = set()
+        self._checked: set[str] = set()
 
-    def refuse(self, path: str, wanted: str) -> DiffdetError:
+    def error_for(self, path: str, wanted: str) -> DiffdetError:
+        """Return the error for a setting that is not supported. `wanted` describes what would be."""
         value = f"is {self.values[path]!r:.80}" if path in self.values else "is not set"
-        return DiffdetError(f"in {self.source}, {path} {value}, which diffdet does not honour; it needs {wanted}")
+        return DiffdetError(f"in {self.source}, {path} {value}, which diffdet does not support; it needs {wanted}")
 
-    def take(self, path: str, default: Any) -> Any:
-        """A setting of the same type as `default`."""
-        self._seen.add(path)
+    def read(self, path: str, default: Value) -> Value:
+        """Return a setting, which must have the same type as `default`. An int passes for a float."""
+        self._checked.add(path)
         value = self.values.get(path, default)
         kinds = (int, float) if isinstance(default, float) else type(default)
         if not isinstance(value, kinds):
-            raise self.refuse(path, f"a value like {default!r}")
-        return value
+            raise self.error_for(path, f"a value like {default!r}")
+        return cast(Value, value)
 
-    def number(self, path: str, default: Any, low: float, high: float) -> Any:
-        if not low <= (value := self.take(path, default)) <= high:
-            raise self.refuse(path, f"{low} to {high}")
+    def number(self, path: str, default: Number, low: float, high: float) -> Number:
+        """Return a setting that must be a number from `low` to `high`."""
+        value = self.read(path, default)
+        if not low <= value <= high:
+            raise self.error_for(path, f"{low} to {high}")
         return value
 
     def divisor(self, path: str, default: int, of: int) -> int:
-        if of % (value := self.number(path, default, 1, of)):
-            raise self.refuse(path, f"a divisor of {of}")
+        """Return a setting that must be a divisor of the number `of`."""
+        value = self.number(path, default, 1, of)
+        if of % value:
+            raise self.error_for(path, f"a divisor of {of}")
         return value
 
-    def numbers(self, path: str, default: tuple[float, ...], low: float, high: float) -> Any:
-        values = self.take(path, default)
+    def numbers(self, path: str, default: tuple[float, ...], low: float, high: float) -> tuple[float, ...]:
+        """Return a setting that must be as many numbers as `default` has, each from `low` to `high`."""
+        values = self.read(path, default)
         if len(values) != len(default) or not all(isinstance(x, int | float) and low <= x <= high for x in values):
-            raise self.refuse(path, f"{len(default)} numbers from {low} to {high}")
+            raise self.error_for(path, f"{len(default)} numbers from {low} to {high}")
         return values
 
-    def expect(self, prefix: str, allowed: dict[str, Any]) -> None:
+    def expect(self, prefix: str, allowed: Mapping[str, object]) -> None:
         """Refuse any of these settings that is present with another value. A set lists alternatives."""
         for name, wanted in allowed.items():
-            self._seen.add(path := prefix + name)
+            path = prefix + name
+            self._checked.add(path)
             options = list(wanted) if isinstance(wanted, set) else [wanted]
             if path in self.values and self.values[path] not in options:
-                raise self.refuse(path, " or ".join(sorted(map(repr, options))))
+                raise self.error_for(path, " or ".join(sorted(map(repr, options))))
 
     def ignore(self, *prefixes: str) -> None:
-        """Accept any value of the settings whose paths begin so."""
-        self._seen.update(path for path in self.values if path.startswith(prefixes))
+        """Accept any value of the settings whose paths start with one of `prefixes`."""
+        self._checked.update(path for path in self.values if path.startswith(prefixes))
 
-    def finish(self, prefix: str, harmless: str) -> None:
-        """Refuse what remains under `prefix`, unless it matches `harmless`."""
+    def refuse_unchecked(self, prefix: str, harmless: str) -> None:
+        """Refuse any setting under `prefix` that has not been checked, unless it matches the pattern `harmless`."""
         for path in self.values:
-            if path.startswith(prefix) and path not in self._seen and not re.search(harmless, path):
-                raise self.refuse(path, "that setting removed")
+            if path.startswith(prefix) and path not in self._checked and not re.search(harmless, path):
+                raise self.error_for(path, "that setting removed")
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted path and the value of every setting in a nested configuration. Lists become tuples."""
     if isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, dict):
@@ -85,7 +101,7 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _flatten(tree: dict[str, Any], source: str) -> dict[str, Any]:
     leaves = _leaves("", tree)
-    flat = dict(leaf for _, leaf in zip(range(_MAX_SETTINGS), leaves, strict=False))
+    flat = dict(islice(leaves, _MAX_SETTINGS))
     if next(leaves, None):
         raise DiffdetError(f"{source} has over {_MAX_SETTINGS:,} settings; check that it is a configuration")
     return flat
@@ -102,7 +118,7 @@ def read_config(path: Path) -> str:
 
 
 def _literal(node: ast.expr) -> Any:
-    """Literals, and `dict(...)` of them. Any other expression becomes a text that no setting accepts."""
+    """Evaluate a literal, or a `dict(...)` of literals. Any other expression becomes a text that no setting accepts."""
     if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "dict" and not node.args:
         return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
     if isinstance(node, ast.Dict) and all(isinstance(key, ast.Constant) for key in node.keys):
@@ -115,7 +131,7 @@ def _literal(node: ast.expr) -> Any:
 
 
 def from_python(text: str, source: str) -> Settings:
-    """An mmengine configuration in its resolved form: one assignment per setting."""
+    """Parse an mmengine configuration in its resolved form, which has only assignments of literals."""
     try:
         tree = {
             target.id: _literal(statement.value)
@@ -132,7 +148,7 @@ def from_python(text: str, source: str) -> Settings:
 
 
 def from_yaml(path: Path) -> Settings:
-    """A detectron2 configuration, laid over its `_BASE_` files."""
+    """Read a detectron2 configuration, whose values override those of its `_BASE_` files."""
     values: dict[str, Any] = {}
     source = str(path)
     for _ in range(_MAX_BASES):
@@ -140,7 +156,8 @@ def from_yaml(path: Path) -> Settings:
         if not isinstance(tree, dict):
             raise DiffdetError(f"cannot parse {path} (it holds no settings); correct it")
         values = {**_flatten(tree, str(path)), **values}
-        if (base := values.pop("_BASE_", None)) is None:
+        base = values.pop("_BASE_", None)
+        if base is None:
             break
         path = path.parent / str(base)
     else:

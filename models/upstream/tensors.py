@@ -1,8 +1,8 @@
-"""Upstream's tensor names: what they reveal of the architecture, and where each of ours comes from."""
+"""Recognises a model from upstream's tensor names and shapes, and maps diffdet's tensor names to upstream's."""
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,13 +24,21 @@ from ..spec import (
 
 Weights = Mapping[str, Tensor]
 Rules = list[tuple[str, str | Callable[[re.Match[str]], str]]]
+"""Substitutions for `re.sub`. Applied in order, they turn one of diffdet's tensor names into upstream's."""
 
 
-def _plus(template: str, offset: int) -> Callable[[re.Match[str]], str]:
-    """A replacement that puts the first group's number, moved by `offset`, into `template`."""
-    return lambda match: template.format(int(match[1]) + offset)
+@dataclass(frozen=True)
+class _Renumber:
+    """A replacement that adds `offset` to the number in the match's first group, and puts it into `template`."""
+
+    template: str
+    offset: int
+
+    def __call__(self, match: re.Match[str]) -> str:
+        return self.template.format(int(match[1]) + self.offset)
 
 
+# "HEAD" stands for the name of the family's head, which a last rule fills in.
 _STAGE: Rules = [
     (r"attention\.qkv\.", "self_attn.in_proj_"),
     (r"attention\.out", "self_attn.out_proj"),
@@ -41,7 +49,7 @@ _STAGE: Rules = [
     (r"interaction\.norm", "inst_interact.norm3"),
     (r"feedforward\.widen", "linear1"),
     (r"feedforward\.narrow", "linear2"),
-    (r"norms\.(\d)", _plus("norm{}", 1)),
+    (r"norms\.(\d)", _Renumber("norm{}", 1)),
     (r"modulation", "block_time_mlp.1"),
     (r"^time\.expand", "HEAD.time_mlp.1"),
     (r"^time\.mix", "HEAD.time_mlp.3"),
@@ -72,18 +80,18 @@ _PROPOSALS: Rules = [
 _RESNET_IN_DETECTRON2: Rules = [
     (r"body\.conv1", "body.stem.conv1"),
     (r"body\.bn1", "body.stem.conv1.norm"),
-    (r"layer(\d)", _plus("res{}", 1)),
+    (r"layer(\d)", _Renumber("res{}", 1)),
     (r"\.bn(\d)", r".conv\1.norm"),
     (r"downsample\.0", "shortcut"),
     (r"downsample\.1", "shortcut.norm"),
 ]
-_BODIES: dict[str, Rules] = {
-    SWIN: [(r"layers\.(\d)\.downsample", _plus("layers.{}.downsample", -1)), (r"norms\.", "norm")],
+_BACKBONES: dict[str, Rules] = {
+    SWIN: [(r"layers\.(\d)\.downsample", _Renumber("layers.{}.downsample", -1)), (r"norms\.", "norm")],
     LSKNET: [
-        (r"groups\.(\d)\.embed_norm", _plus("patch_embed{}.norm", 1)),
-        (r"groups\.(\d)\.embed", _plus("patch_embed{}.proj", 1)),
-        (r"groups\.(\d)\.blocks", _plus("block{}", 1)),
-        (r"groups\.(\d)\.norm", _plus("norm{}", 1)),
+        (r"groups\.(\d)\.embed_norm", _Renumber("patch_embed{}.norm", 1)),
+        (r"groups\.(\d)\.embed", _Renumber("patch_embed{}.proj", 1)),
+        (r"groups\.(\d)\.blocks", _Renumber("block{}", 1)),
+        (r"groups\.(\d)\.norm", _Renumber("norm{}", 1)),
         (r"\.scale(\d)", r".layer_scale_\1"),
         (r"enter", "attn.proj_1"),
         (r"leave", "attn.proj_2"),
@@ -94,12 +102,14 @@ _BODIES: dict[str, Rules] = {
         (r"far", "conv_spatial"),
         (r"choose", "conv_squeeze"),
         (r"widen", "conv"),
-        (r"mlp\.(\d)", lambda match: "mlp." + ("fc1", "dwconv.dwconv", "", "fc2")[int(match[1])]),
+        (r"mlp\.0", "mlp.fc1"),
+        (r"mlp\.1", "mlp.dwconv.dwconv"),
+        (r"mlp\.3", "mlp.fc2"),
     ],
     PKINET: [
         (r"stem\.down", "stem.down_conv"),
         (r"stem", "stages.0"),
-        (r"groups\.(\d)", _plus("stages.{}", 1)),
+        (r"groups\.(\d)", _Renumber("stages.{}", 1)),
         (r"\.down\.", ".downsample.down_conv."),
         (r"\.scale(\d)", r".gamma\1"),
         (r"enter", "block.pre_conv"),
@@ -107,10 +117,10 @@ _BODIES: dict[str, Rules] = {
         (r"leave", "block.post_conv"),
         (r"kernels\.0", "block.dw_conv.conv"),
         (r"kernels\.(\d)", r"block.dw_conv\1.conv"),
-        (
-            r"context\.(\d)",
-            lambda match: f"block.caa_factor.{('conv1', 'h_conv', 'v_conv', 'conv2')[int(match[1])]}.conv",
-        ),
+        (r"context\.0", "block.caa_factor.conv1.conv"),
+        (r"context\.1", "block.caa_factor.h_conv.conv"),
+        (r"context\.2", "block.caa_factor.v_conv.conv"),
+        (r"context\.3", "block.caa_factor.conv2.conv"),
         (r"ffn\.norm", "ffn.ffn_layers.1"),
         (r"ffn\.widen", "ffn.ffn_layers.3.conv"),
         (r"ffn\.spread", "ffn.ffn_layers.4.conv"),
@@ -122,8 +132,8 @@ _BODIES: dict[str, Rules] = {
         (r"\.basis$", "._basisexpansion.block_expansion_('regular', 'regular').sampled_basis"),
     ],
 }
-_DERIVED = re.compile(
-    # Bookkeeping, what only training reads, and what follows from tensors that are loaded or checked.
+_IGNORED = re.compile(
+    # Counters, tensors that only training reads, and tensors that are computed from those that are loaded or checked.
     r"num_batches_tracked$|^criterion\.fed_loss_cls_weights$|\.relative_position_index$|^backbone\.stem\."
     r"|\.(indices_8|filter|expanded_bias|bias_expansion)$"
     r"|^(bbox_head\.)?(betas|\w*alphas_cumprod(_prev)?|posterior_(variance|log_variance_clipped|mean_coef[12]))$"
@@ -131,27 +141,32 @@ _DERIVED = re.compile(
 _HEADS = {DIFFUSIONDET: "head", DIFFUSIONDET_MMDET: "bbox_head", DIFFUSIONDET_O: "bbox_head", BASELINE: "rpn_head"}
 
 
-def _rules(spec: ModelSpec, key: str) -> Rules:
-    if key.startswith("pyramid."):
-        body = _BODIES.get(spec.backbone, _RESNET_IN_DETECTRON2 if spec.family == DIFFUSIONDET else [])
-        if spec.family == DIFFUSIONDET:
-            neck: Rules = [
-                (rf"^pyramid\.{part}\.(\d)", _plus(f"backbone.fpn_{part}{{}}", 2)) for part in ("lateral", "output")
-            ]
-            return [*body, *neck, (r"^pyramid\.body", "backbone.bottom_up")]
-        neck = [
-            (r"^pyramid\.lateral\.(\d)", r"neck.lateral_convs.\1.conv"),
-            (r"^pyramid\.output\.(\d)", r"neck.fpn_convs.\1.conv"),
+def _pyramid_rules(spec: ModelSpec) -> Rules:
+    if spec.family == DIFFUSIONDET:
+        return [
+            *_BACKBONES.get(spec.backbone, _RESNET_IN_DETECTRON2),
+            (r"^pyramid\.lateral\.(\d)", _Renumber("backbone.fpn_lateral{}", 2)),
+            (r"^pyramid\.output\.(\d)", _Renumber("backbone.fpn_output{}", 2)),
+            (r"^pyramid\.body", "backbone.bottom_up"),
         ]
-        return [*body, *neck, (r"^pyramid\.body", "backbone")]
+    return [
+        *_BACKBONES.get(spec.backbone, []),  # mmdetection names a ResNet's layers as timm does
+        (r"^pyramid\.lateral\.(\d)", r"neck.lateral_convs.\1.conv"),
+        (r"^pyramid\.output\.(\d)", r"neck.fpn_convs.\1.conv"),
+        (r"^pyramid\.body", "backbone"),
+    ]
+
+
+def _head_rules(spec: ModelSpec) -> Rules:
     towers: Rules = []
-    for ours, theirs, last, layers in (
+    for tower, upstream_tower, last_layer, layers in (
         ("classify", "cls_module", "class_logits", spec.stage.class_layers),
         ("regress", "reg_module", "bboxes_delta", spec.stage.box_layers),
         ("orient", "angle_module", "angle_cls", spec.stage.class_layers),
     ):
-        towers.append((rf"{ours}\.{2 * layers}\.", f"{last}."))
-        towers += [(rf"{ours}\.{i}\.", f"{theirs}.{i + i // 2}.") for i in range(2 * layers)]  # their ReLUs count
+        towers.append((rf"{tower}\.{2 * layers}\.", f"{last_layer}."))
+        # Upstream numbers a ReLU module after each linear layer and norm.
+        towers += [(rf"{tower}\.{i}\.", f"{upstream_tower}.{i + i // 2}.") for i in range(2 * layers)]
     if spec.family == SPARSE_RCNN:
         return [*_STAGE, *towers, *_IN_SPARSE_RCNN, *_PROPOSALS, (r"^stages", _SPARSE_RCNN_STAGES)]
     if spec.family == BASELINE:
@@ -167,28 +182,30 @@ def _renamed(key: str, rules: Rules) -> str:
 
 
 def upstream_name(spec: ModelSpec, key: str) -> str:
-    return _renamed(key, _rules(spec, key))
+    """Return upstream's name for the tensor that diffdet's state dict calls `key`."""
+    return _renamed(key, _pyramid_rules(spec) if key.startswith("pyramid.") else _head_rules(spec))
 
 
 def _count(weights: Weights, pattern: str) -> int:
-    """How many distinct numbers fill the group in `pattern`."""
-    return len({match[1] for key in weights if (match := re.match(pattern, key))})
+    """Return how many different values the group in `pattern` takes among the tensors' names."""
+    matches = (re.match(pattern, key) for key in weights)
+    return len({match[1] for match in matches if match})
 
 
 def recognise_backbone(weights: Weights) -> str:
-    marks = {
+    prefixes = {
         "backbone.bottom_up.patch_embed.": SWIN,
         "backbone.patch_embed1.": LSKNET,
         "backbone.stages.0.down_conv.": PKINET,
         "backbone.conv1.weights": RERESNET,
     }
-    for mark, name in marks.items():
-        if any(key.startswith(mark) for key in weights):
+    for prefix, name in prefixes.items():
+        if any(key.startswith(prefix) for key in weights):
             return name
-    if name := {6: "resnet50", 23: "resnet101"}.get(
-        _count(weights, r"backbone\.(?:layer3|bottom_up\.res4)\.(\d+)\."), ""
-    ):
-        return name
+    resnets = {6: "resnet50", 23: "resnet101"}  # by the number of blocks at stride 16
+    blocks = _count(weights, r"backbone\.(?:layer3|bottom_up\.res4)\.(\d+)\.")
+    if blocks in resnets:
+        return resnets[blocks]
     first = next((key for key in weights if key.startswith("backbone.")), "none")
     raise DiffdetError(
         f"its backbone (first tensor: {first}) is not a ResNet-50 or 101, Swin-B, LSKNet-T, PKINet-T or ReResNet-50"
@@ -196,18 +213,20 @@ def recognise_backbone(weights: Weights) -> str:
 
 
 def _recognise_family(weights: Weights) -> tuple[str, str]:
-    """The family, and the prefix under which its stages are numbered."""
+    """Return the family, and the prefix under which its stages are numbered."""
     if _PROPOSAL_BOXES in weights:
         if any(key.startswith("roi_head.mask_head.") for key in weights):
             raise DiffdetError("it has a mask head, as QueryInst does, and diffdet runs only Sparse R-CNN's boxes")
         return SPARSE_RCNN, _SPARSE_RCNN_STAGES
     counts = {family: _count(weights, rf"{head}\.head_series\.(\d+)\.") for family, head in _HEADS.items()}
-    counts[DIFFUSIONDET_MMDET if any(".angle_cls." in key for key in weights) else DIFFUSIONDET_O] = 0
-    family = max(counts, key=counts.__getitem__)
+    # DiffusionDet-O differs from mmdetection's DiffusionDet only in having an angle classifier.
+    has_angles = any(".angle_cls." in key for key in weights)
+    del counts[DIFFUSIONDET_MMDET if has_angles else DIFFUSIONDET_O]
+    family = max(counts, key=lambda name: counts[name])
     if not counts[family]:
         parts = ", ".join(sorted({key.split(".")[0] for key in weights})[:8])
         raise DiffdetError(
-            "it is no DiffusionDet, DiffusionDet-O, ReDiffDet baseline or Sparse R-CNN of mmdetection's "
+            "it is not a DiffusionDet, DiffusionDet-O, ReDiffDet baseline or Sparse R-CNN of mmdetection's "
             f"(its parts are {parts})"
         )
     return family, f"{_HEADS[family]}.head_series"
@@ -220,54 +239,69 @@ def _shape(weights: Weights, name: str, axes: int) -> torch.Size:
 
 
 def recognise(weights: Weights) -> ModelSpec:
-    """The published settings of the checkpoint's family, with all that its shapes reveal. Classes are numbered."""
+    """Return the published specification of the checkpoint's family, updated with what its shapes reveal.
+
+    The classes are named class-0, class-1 and so on.
+    """
     family, stages = _recognise_family(weights)
     published = PUBLISHED[family]
 
     def in_first_stage(name: str) -> str:
-        """The full name of what DiffusionDet calls `name`."""
+        """Return the full name of what DiffusionDet calls `name`."""
         return f"{stages}.0.{_renamed(name, _IN_SPARSE_RCNN) if family == SPARSE_RCNN else name}"
 
     classes, width = _shape(weights, in_first_stage("class_logits.weight"), 2)
     (dynamic,) = _shape(weights, in_first_stage("inst_interact.norm1.weight"), 1)
     feedforward, _ = _shape(weights, in_first_stage("linear1.weight"), 2)
     _, pooled_values = _shape(weights, in_first_stage("inst_interact.out_layer.weight"), 2)
-    towers = (in_first_stage(tower) for tower in ("cls_module", "reg_module"))
-    tower_depths = (_count(weights, re.escape(tower) + r"\.(\d+)\.") // 2 for tower in towers)
+    # Each layer of a tower is two modules with weights: a linear layer and a norm.
+    class_layers = _count(weights, re.escape(in_first_stage("cls_module")) + r"\.(\d+)\.") // 2
+    box_layers = _count(weights, re.escape(in_first_stage("reg_module")) + r"\.(\d+)\.") // 2
+    stage_count = _count(weights, re.escape(stages) + r"\.(\d+)\.")
+    if family == BASELINE:
+        stage_count += 2  # its last two stages are under another prefix
     return replace(
         published,
         classes=tuple(f"class-{i}" for i in range(classes)),
         backbone=recognise_backbone(weights),
-        stages=_count(weights, re.escape(stages) + r"\.(\d+)\.") + 2 * (family == BASELINE),
-        stage=StageSpec(width, 8, dynamic, feedforward, *tower_depths),
+        stages=stage_count,
+        stage=StageSpec(width, published.stage.heads, dynamic, feedforward, class_layers, box_layers),
         pool=replace(published.pool, bins=round((pooled_values / width) ** 0.5)),
         boxes=_shape(weights, _PROPOSAL_BOXES, 2)[0] if published.learnt_boxes else published.boxes,
     )
 
 
-def _named(kind: str, keys: list[str]) -> DiffdetError:
-    return DiffdetError(f"it {kind} {keys[0]}" + (f" and {len(keys) - 1} more" if keys[1:] else ""))
+def _first_and_count(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _check_schedule(weights: Weights) -> None:
+    """Refuse a checkpoint whose stored noise schedule is not the cosine one."""
+    for name in weights:
+        if name.rpartition(".")[2] == "alphas_cumprod":
+            levels, cosine = weights[name].double().numpy(), signal_levels()
+            if levels.shape != cosine.shape or not np.allclose(levels, cosine, rtol=1e-3, atol=1e-7):
+                raise DiffdetError(f"its {name} is not the cosine schedule of 1000 steps")
 
 
 def load_into(module: nn.Module, spec: ModelSpec, weights: Weights, prefix: str = "") -> None:
-    """Load `module`, a model or its part called `prefix`, wholly or not at all."""
-    own = module.state_dict()
-    names = {key: upstream_name(spec, prefix + key) for key in own if not key.endswith("num_batches_tracked")}
-    if missing := [name for name in names.values() if name not in weights]:
-        raise _named("lacks the tensor", missing)
-    if spare := sorted(key for key in weights.keys() - set(names.values()) if not _DERIVED.search(key)):
-        raise _named("has the spare tensor", spare)
-    for name in (name for name in weights if name.rpartition(".")[2] == "alphas_cumprod"):
-        levels = weights[name].double().numpy()
-        if levels.shape != signal_levels().shape or not np.allclose(levels, signal_levels(), rtol=1e-3, atol=1e-7):
-            raise DiffdetError(f"its {name} is not the cosine schedule of 1000 steps")
+    """Load upstream's `weights` into a model, or into its part called `prefix`. If any is wrong, none is loaded."""
+    state = module.state_dict()
+    names = {key: upstream_name(spec, prefix + key) for key in state if not key.endswith("num_batches_tracked")}
+    missing = [name for name in names.values() if name not in weights]
+    if missing:
+        raise DiffdetError(f"it lacks the tensor {_first_and_count(missing)}")
+    unexpected = sorted(key for key in weights.keys() - set(names.values()) if not _IGNORED.search(key))
+    if unexpected:
+        raise DiffdetError(f"it has the unexpected tensor {_first_and_count(unexpected)}")
+    _check_schedule(weights)
     for key, name in names.items():
         tensor = weights[name]
-        if name.endswith(".weights") and tensor.shape == (own[key].numel(),):
-            tensor = tensor.view_as(own[key])  # e2cnn keeps its coefficients flat
-        if tensor.shape != own[key].shape:
-            raise DiffdetError(f"its tensor {name} is {list(tensor.shape)}, where {list(own[key].shape)} is needed")
+        if name.endswith(".weights") and tensor.shape == (state[key].numel(),):
+            tensor = tensor.view_as(state[key])  # e2cnn keeps its coefficients flat
+        if tensor.shape != state[key].shape:
+            raise DiffdetError(f"its tensor {name} is {list(tensor.shape)}, where {list(state[key].shape)} is needed")
         if not tensor.isfinite().all():
             raise DiffdetError(f"its tensor {name} is not finite")
-        own[key] = tensor
-    module.load_state_dict(own)
+        state[key] = tensor
+    module.load_state_dict(state)

@@ -56,10 +56,8 @@ def test_turning_the_noise_and_the_prediction_turns_a_ddim_step(seed, angle):
 def test_riroialign_gives_the_same_features_when_image_and_box_turn_together(quarters):
     torch.manual_seed(0)
     stem = SteerableConv(torch.nn.Conv2d(3, 16, 7), with_basis=True)
-    image, boxes = (
-        torch.randn(1, 3, 40, 40),
-        torch.tensor(random_boxes(np.random.default_rng(0), 1, 9, extent=40, sides=(4, 20))),
-    )
+    image = torch.randn(1, 3, 40, 40)
+    boxes = torch.tensor(random_boxes(np.random.default_rng(0), 1, 9, extent=40, sides=(4, 20)))
     centre = torch.tensor([20.0, 20, 0, 0, 0])
     turned = image.rot90(-quarters, (2, 3)), turn_boxes(boxes - centre, quarters * math.pi / 2) + centre
 

@@ -21,7 +21,7 @@ def boxes_of(rois):
 
 
 def pool_recorded(pool, maps, rois, spec):
-    """Pool every RoI from every image, and keep each from its own, in the recordings' layout."""
+    """Pool every RoI from every image, and keep each from its own image, in the recordings' layout."""
     maps = [torch.tensor(m).permute(0, 2, 3, 1) for m in maps]
     pooled = pool(maps, boxes_of(rois).expand(len(maps[0]), -1, -1), spec)
     return pooled[rois[:, 0].astype(int), np.arange(len(rois))].transpose(1, 2).unflatten(2, (7, 7))

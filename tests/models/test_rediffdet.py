@@ -42,17 +42,17 @@ def test_low_scoring_boxes_are_renewed_image_by_image():
     model, (state, noise) = tiny_model(), torch.randn(2, 2, 30, 8, 2)
     inputs = {**model.encode(IMAGE, SIZE), "size": SIZE}, state, noise, torch.tensor(ddim_coefficients(4)[1])
     best = model.step(*inputs)[1].amax(-1)
-    following = tiny_model(renewal=best.median().item()).step(*inputs)[2]
-    assert torch.equal((following == noise).flatten(2).all(2), best <= best.median())
+    next_state = tiny_model(renewal=best.median().item()).step(*inputs)[2]
+    assert torch.equal((next_state == noise).flatten(2).all(2), best <= best.median())
 
 
-def test_with_a_reach_a_box_hears_its_neighbours_and_not_far_boxes():
+def test_with_a_reach_a_box_attends_to_its_neighbours_and_not_to_far_boxes():
     torch.manual_seed(0)
     attention, features = SelfAttention(32, 2, reach=48), torch.randn(1, 6, 32)
     boxes = torch.tensor([[[x, 20, 9, 9, 0.0] for x in (0, 20, 40, 500, 520, 1000)]])
-    heard = attention(features, boxes)[:, :3]
-    torch.testing.assert_close(heard, attention(features[:, :3], boxes[:, :3]))
-    assert not torch.allclose(heard[:, :2], attention(features[:, :2], boxes[:, :2]), atol=0.01)
+    attended = attention(features, boxes)[:, :3]
+    torch.testing.assert_close(attended, attention(features[:, :3], boxes[:, :3]))
+    assert not torch.allclose(attended[:, :2], attention(features[:, :2], boxes[:, :2]), atol=0.01)
 
 
 def test_a_stored_stage_without_a_reach_attends_to_all():

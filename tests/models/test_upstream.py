@@ -32,8 +32,8 @@ def narrow_weights(family, **changes):
     """A narrow model, and its tensors under upstream's names."""
     spec = replace(PUBLISHED[family], classes=("a", "b", "c"), stage=StageSpec(16, 8, 4, 8), stages=3)
     spec = replace(spec, **changes)
-    own = build_model(spec).state_dict()
-    return {tensors.upstream_name(spec, key): tensor for key, tensor in own.items()}
+    state = build_model(spec).state_dict()
+    return {tensors.upstream_name(spec, key): tensor for key, tensor in state.items()}
 
 
 @pytest.fixture(scope="module")
@@ -71,20 +71,20 @@ def test_a_sparse_rcnn_without_settings_is_read_from_its_shapes(read, monkeypatc
     monkeypatch.setattr(
         "diffdet.models.upstream.reader.log.warning", lambda text, *given: warnings.append(text % given)
     )
-    theirs = narrow_weights(SPARSE_RCNN, backbone="resnet101", boxes=300, classes=("a",) * 80)
-    spec = read({"meta": {"mmdet_version": "2.7.0"}, "state_dict": theirs}, zipped=False).spec
+    upstream = narrow_weights(SPARSE_RCNN, backbone="resnet101", boxes=300, classes=("a",) * 80)
+    spec = read({"meta": {"mmdet_version": "2.7.0"}, "state_dict": upstream}, zipped=False).spec
     assert (spec.family, spec.backbone, spec.boxes, spec.stages) == (SPARSE_RCNN, "resnet101", 300, 3)
     assert (spec.resize, spec.classes[0]) == (Resize(1333, 800), "person")
     assert "1333 x 800" in warnings[0] and "best 300 detections" in warnings[0] and "COCO's are assumed" in warnings[1]
     with pytest.raises(DiffdetError, match="QueryInst"):
-        tensors.recognise({**theirs, "roi_head.mask_head.0.conv_logits.weight": torch.ones(1)})
+        tensors.recognise({**upstream, "roi_head.mask_head.0.conv_logits.weight": torch.ones(1)})
 
 
 @pytest.mark.parametrize(
     ("key", "tensor", "words"),
     [
         ("neck.fpn_convs.2.conv.bias", None, "lacks the tensor"),
-        ("backbone.layer2.0.conv2.conv_offset.weight", torch.ones(1), "spare tensor"),
+        ("backbone.layer2.0.conv2.conv_offset.weight", torch.ones(1), "unexpected tensor"),
         ("bbox_head.head_series.1.linear2.bias", torch.ones(3), r"\[3\], where \[16\]"),
         ("bbox_head.head_series.1.linear2.bias", torch.full((16,), torch.nan), "not finite"),
         ("bbox_head.alphas_cumprod", torch.linspace(1, 0, 1000), "cosine schedule"),
@@ -97,7 +97,7 @@ def test_tensors_are_refused_by_name(read, weights, key, tensor, words):
 
 
 def test_other_architectures_are_refused(read, weights):
-    with pytest.raises(DiffdetError, match=r"no DiffusionDet.*roi_heads"):
+    with pytest.raises(DiffdetError, match=r"not a DiffusionDet.*roi_heads"):
         read({"model": {"roi_heads.box.weight": torch.ones(1)}})
     with pytest.raises(DiffdetError, match="not a ResNet-50"):
         read({key: tensor for key, tensor in weights.items() if ".layer3.5." not in key})
@@ -114,7 +114,8 @@ def test_the_older_container_that_mmdetection_publishes(read, weights):
 
 
 def test_the_older_container_allocates_no_more_than_its_size(tmp_path):
-    torch.save({"a": torch.ones(100_000)}, path := tmp_path / "their.pth", _use_new_zipfile_serialization=False)
+    path = tmp_path / "their.pth"
+    torch.save({"a": torch.ones(100_000)}, path, _use_new_zipfile_serialization=False)
     os.truncate(path, 1000)
     with pytest.raises(DiffdetError, match="larger than the file"):
         container.load(path)
@@ -122,7 +123,8 @@ def test_the_older_container_allocates_no_more_than_its_size(tmp_path):
 
 @pytest.mark.parametrize(("zipped", "length"), [(True, 10_000), (False, 20), (False, 10_000), (False, -4)])
 def test_a_truncated_file(cli, weights, tmp_path, zipped, length):
-    torch.save(weights, path := tmp_path / "their.pth", _use_new_zipfile_serialization=zipped)
+    path = tmp_path / "their.pth"
+    torch.save(weights, path, _use_new_zipfile_serialization=zipped)
     os.truncate(path, length % path.stat().st_size)
     assert_refused(cli("export", path, "--out", tmp_path / "out"), path, "damaged")
 
@@ -184,12 +186,12 @@ def apply_edited(shared, family, old, new):
         (SPARSE_RCNN, "num_proposals=100", "num_proposals=300", "num_proposals"),
     ],
 )
-def test_settings_that_are_not_honoured(shared, family, old, new, name):
-    with pytest.raises(DiffdetError, match=f"{name}.*does not honour"):
+def test_unsupported_settings(shared, family, old, new, name):
+    with pytest.raises(DiffdetError, match=f"{name}.*does not support"):
         apply_edited(shared, family, old, new)
 
 
-def test_settings_that_are_honoured(shared):
+def test_supported_settings(shared):
     assert apply_edited(shared, DIFFUSIONDET_O, "snr_scale=2.0", "snr_scale=3").signal_scale == 3
     assert apply_edited(shared, DIFFUSIONDET_O, "sampling_timesteps=1", "sampling_timesteps=4").steps == 4
     assert apply_edited(shared, BASELINE, "iou_threshold=0.6", "iou_threshold=0.1").nms == 0.1
@@ -198,10 +200,8 @@ def test_settings_that_are_honoured(shared):
     assert apply_edited(shared, SPARSE_RCNN, "max_per_img=100", unread).nms == 1
     pad = "type='mmdet.Resize'), dict(type='mmdet.Pad', size=(512, 512), pad_val=dict(img=(0, 0, 0)))"
     rule = apply_edited(shared, BASELINE, "type='mmdet.Resize')", pad).resize
-    assert rule == Resize(512, 512, square=True) and (rule.scaled((50, 100)), rule.extent((50, 100))) == (
-        (256, 512),
-        (512, 512),
-    )
+    assert rule == Resize(512, 512, square=True)
+    assert (rule.scaled((50, 100)), rule.extent((50, 100))) == ((256, 512), (512, 512))
 
 
 @pytest.mark.parametrize("step", ["ConvertMask2BoxType", "mmrotate.ConvertMask2BoxType", "mmdet.FilterAnnotations"])

@@ -28,10 +28,8 @@ def no_gradients():
 
 def load(name, shared, make_checkpoint):
     spec = replace(PUBLISHED[DIFFUSIONDET if name == "swin_b" else BASELINE], backbone=name, pool=FIVE_LEVELS, stages=2)
-    model, (weights, _) = (
-        build_model(replace(spec, classes=("a",))).eval(),
-        container.load(make_checkpoint(f"backbone_{name}")),
-    )
+    model = build_model(replace(spec, classes=("a",))).eval()
+    weights, _ = container.load(make_checkpoint(f"backbone_{name}"))
     assert tensors.recognise_backbone(weights) == name
     tensors.load_into(model.pyramid, spec, weights, "pyramid.")
     return model, np.load(shared / "parity" / f"backbone_{name}" / "expected.npz")
@@ -48,14 +46,16 @@ def test_maps_in_pytorch_and_onnx_and_compiled_by_tensorrt(name, shared, make_ch
     fold_norms(model)
     graph = export_backbone(model)
     session = onnxruntime.InferenceSession(graph)
-    for (level, own), exported in zip(in_torch.items(), session.run(None, {"image": image, "size": size}), strict=True):
-        for maps in (own.numpy(), exported):
+    in_onnx = session.run(None, {"image": image, "size": size})
+    for (level, torch_maps), exported in zip(in_torch.items(), in_onnx, strict=True):
+        for maps in (torch_maps.numpy(), exported):
             assert_map(recording, level, maps[0].transpose(2, 0, 1))
     for shape in ((1, 32, 32), (3, 224, 64)):  # one cell at the top; sides that fill Swin's windows exactly
         image, size = torch.randint(256, (*shape, 3), dtype=torch.uint8), torch.full((shape[0], 2), 300.0)
         (exported,) = session.run(["p2"], {"image": image.numpy(), "size": size.numpy()})
         np.testing.assert_allclose(exported, model.encode(image, size)["p2"], atol=1e-3)
-    cast_to_half(in_half := editing.load(graph), model.levels)
+    in_half = editing.load(graph)
+    cast_to_half(in_half, model.levels)
     assert len(compile_for_4000_boxes(lower_backbone(in_half))) > len(graph) / 3
 
 
@@ -74,8 +74,8 @@ def test_the_basis_expansion_and_e2cnns_basis(shared, make_checkpoint):
 
 
 def test_swin_takes_timms_weights_and_then_agrees_with_it_where_no_padding_is_needed():
-    theirs, ours = timm.create_model("swin_base_patch4_window7_224").eval(), Swin(2).eval()
-    ours.load_classifier(theirs.state_dict())
+    reference, ours = timm.create_model("swin_base_patch4_window7_224").eval(), Swin(2).eval()
+    ours.load_classifier(reference.state_dict())
     pixels = torch.randn(1, 3, 224, 224)
-    wanted = ours.norms[1](theirs.layers[:2](theirs.patch_embed(pixels))).permute(0, 3, 1, 2)
+    wanted = ours.norms[1](reference.layers[:2](reference.patch_embed(pixels))).permute(0, 3, 1, 2)
     torch.testing.assert_close(ours(pixels)[1], wanted, atol=1e-4, rtol=1e-4)

@@ -47,14 +47,16 @@ def no_gradients():
 def case(request, shared, make_checkpoint, tmp_path_factory):
     """One export serves every recording of a case. Those at 1024 differ only in the manifest's resize rule."""
     folder, out = shared / "parity" / request.param, tmp_path_factory.mktemp("bundles")
-    bundle = export_checkpoint(make_checkpoint(request.param), out / "own", config=next(folder.glob("*.yaml"), None))
+    bundle = export_checkpoint(
+        make_checkpoint(request.param), out / "default-size", config=next(folder.glob("*.yaml"), None)
+    )
     shutil.copytree(bundle.path, out / "1024", copy_function=os.link)
     manifest = json.loads((out / "1024/manifest.json").read_text())
     manifest["resize"] |= {"long_side": 1024, "short_side": 1024}
     (out / "1024/manifest.json").unlink()
     (out / "1024/manifest.json").write_text(json.dumps(manifest))
     runs = [
-        (Bundle.open(out / ("1024" if "1024" in p.name else "own")), dict(np.load(p)))
+        (Bundle.open(out / ("1024" if "1024" in p.name else "default-size")), dict(np.load(p)))
         for p in sorted(folder.glob("expected*"))
     ]
     model, image = Checkpoint.read(bundle.path).model, read_image(folder / "image.png")
@@ -91,39 +93,39 @@ def test_each_stage_fed_the_recorded_boxes(case):
         assert_map(recording, "input", model.pyramid.normalise(image, size)[0].numpy(), 1e-5)
         features = {**model.encode(image, size), "size": size}
         step = steps_of(recording) - 1
-        own = {key.removeprefix(f"step{step}_"): value for key, value in recording.items()}
-        boxes = tensor(as_boxes(own["boxes_in"]))
+        recorded = {key.removeprefix(f"step{step}_"): value for key, value in recording.items()}
+        boxes = tensor(as_boxes(recorded["boxes_in"]))
         queries, time = model.first_queries(boxes), None
-        start = model.to_boxes(tensor(own.get("state", noise_in_our_rows(recording)[0])), features)
+        start = model.to_boxes(tensor(recorded.get("state", noise_in_our_rows(recording)[0])), features)
         np.testing.assert_allclose(start, boxes, atol=5e-3)
         if model.diffusion:
             time = model.time(torch.tensor([float(recording["timesteps"][step])]))
-            np.testing.assert_allclose(time[0], own["time_emb"], atol=3e-4)
+            np.testing.assert_allclose(time[0], recorded["time_emb"], atol=3e-4)
         for i, stage in enumerate(model.stages):
-            wanted = as_boxes(own[f"stage{i}_boxes"])
-            assert (box_levels(boxes[0], model.pool_spec(i)).numpy() == own[f"stage{i}_levels"]).all()
+            wanted = as_boxes(recorded[f"stage{i}_boxes"])
+            assert (box_levels(boxes[0], model.pool_spec(i)).numpy() == recorded[f"stage{i}_levels"]).all()
             queries, modulated = stage(model.pooling(i, features, boxes), queries, time)
-            for deltas, limit in ((tensor(own[f"stage{i}_deltas"]), 5e-3), (stage.regress(modulated), 0.1)):
+            for deltas, limit in ((tensor(recorded[f"stage{i}_deltas"]), 5e-3), (stage.regress(modulated), 0.1)):
                 assert box_errors(model.apply_deltas(i, boxes, deltas, size)[0].numpy(), wanted)[0].max() <= limit
             boxes = tensor(wanted)
-        np.testing.assert_allclose(stage.classify(modulated)[0], own["logits"], atol=2e-3, rtol=0)
+        np.testing.assert_allclose(stage.classify(modulated)[0], recorded["logits"], atol=2e-3, rtol=0)
 
 
 def test_next_state_and_postprocessing_from_recorded_outputs(case):
     for bundle, recording in case.runs:
         steps, features = steps_of(recording), {"size": torch.tensor(canvas_of(recording)[1])}
         boxes = np.stack([as_boxes(recording[f"step{s}_stage5_boxes"]) for s in range(steps)])
-        for s, (_, of_clean, of_state, sigma) in enumerate(ddim_coefficients(steps)[:-1]):
+        for s, (_, clean_weight, state_weight, sigma) in enumerate(ddim_coefficients(steps)[:-1]):
             keep, state = recording[f"step{s}_keep"], recording[f"step{s}_state"]
             clean = case.model.to_state(tensor(boxes[s]), tensor(state), features)[0].numpy()
-            following = (of_clean * clean + of_state * state)[keep] + sigma * recording[f"noise_{2 * s + 1}"]
-            np.testing.assert_allclose(following, recording[f"step{s + 1}_state"][: keep.sum()], atol=1e-5)
+            next_state = (clean_weight * clean + state_weight * state)[keep] + sigma * recording[f"noise_{2 * s + 1}"]
+            np.testing.assert_allclose(next_state, recording[f"step{s + 1}_state"][: keep.sum()], atol=1e-5)
         if "step0_angle_bin" in recording:
             boxes[..., 4] = np.radians([recording[f"step{s}_angle_bin"] - 89.5 for s in range(steps)])
         scores = torch.tensor(np.stack([recording[f"step{s}_logits"] for s in range(steps)])).sigmoid().numpy()
         settings, pooled = Settings(bundle.manifest, steps, boxes.shape[1]), pooled_by_upstream(case, steps)
-        found = to_detections(suppress(boxes[:pooled], scores[:pooled], settings), case.image.shape, settings)
-        assert matched_share(found, recording, pixels=1e-3) == 1
+        detections = to_detections(suppress(boxes[:pooled], scores[:pooled], settings), case.image.shape, settings)
+        assert matched_share(detections, recording, pixels=1e-3) == 1
 
 
 class CutHead:
@@ -177,8 +179,8 @@ def test_every_recording_through_the_sampling_loop(case, name, simulated_kernels
         assert np.median(logits) <= 5e-3 and (logits <= 0.05).mean() >= 0.97
 
         pooled = (np.stack(part) for part in zip(*results[: pooled_by_upstream(case, steps)], strict=True))
-        found = to_detections(suppress(*pooled, settings), case.image.shape, settings)
-        assert matched_share(found, recording) >= (0.97 if steps == 1 else 0.95)
+        detections = to_detections(suppress(*pooled, settings), case.image.shape, settings)
+        assert matched_share(detections, recording) >= (0.97 if steps == 1 else 0.95)
 
 
 def test_one_step_through_the_detector_then_other_settings(case):
