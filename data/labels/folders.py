@@ -61,7 +61,10 @@ def _read_annotation_file(files: Sequence[Path], request: DatasetRequest) -> lis
         files, request = named, replace(request, strict=False)
     files = [path for path in files if path.name.startswith("instances_")] or files  # COCO's captions are beside them
     if len(files) > 1:
-        raise DiffdetError(f"{files[0].parent} holds several annotation files; give one of them as the dataset")
+        names = ", ".join(path.name for path in files[:5]) + (", ..." if len(files) > 5 else "")
+        raise DiffdetError(
+            f"{files[0].parent} holds several files that could be its labels ({names}); give one of them as the dataset"
+        )
     if cvat.can_read(files[0]):
         return cvat.read(files[0], request)
     if request.strict:

@@ -65,3 +65,8 @@ def test_a_valid_file_of_another_format_is_not_called_faulty(tmp_path, files):
     with pytest.raises(DiffdetError, match=r"the right file|convert the file") as refusal:
         read_one(tmp_path, files)
     assert not re.search("repair|correct it", str(refusal.value))
+
+
+def test_several_possible_annotation_files_are_named(tmp_path):
+    with pytest.raises(DiffdetError, match=r"could be its labels \(detections\.json, report\.json\)"):
+        read_one(tmp_path, {"detections.json": "[]", "report.json": "{}"})
