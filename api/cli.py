@@ -98,6 +98,8 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         hint = f" (did you mean '{similar[0]}'?)" if similar else ""
         parser.error(f"'{name}' is not a command{hint}")
     args, unknown = parser.parse_known_args(words)
+    if "--model" in unknown and "bundle" in args:
+        args.parser.error(f"give the model without --model, as in 'diffdet {name} BUNDLE'")
     if unknown:
         args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.command_line = shlex.join(["diffdet", *map(without_passwords, words)])

@@ -28,7 +28,8 @@ def test_every_option_has_help():
     [
         (["evaluate", "data"], "did you mean 'eval'?"),
         (["scene.png"], "'scene.png' is not a command"),
-        (["build", "--model", "bundle"], "--model; see 'diffdet build --help'"),
+        (["build", "--model", "bundle"], "as in 'diffdet build BUNDLE'"),
+        (["detect", "x.png", "--conf", "0.3"], "--conf 0.3; see 'diffdet detect --help'"),
     ],
 )
 def test_a_slip_points_to_the_right_help(cli, words, advice):
