@@ -28,7 +28,7 @@ def call(function: str, *arguments: object) -> Any:
 
 @functools.cache
 def _module(ordinal: int, source: str) -> driver.CUmodule:
-    call("cuDevicePrimaryCtxRetain", ordinal)  # never released: the module would go with the context
+    call("cuDevicePrimaryCtxRetain", ordinal)  # never released, since that could unload the module
     attribute = driver.CUdevice_attribute
     major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, ordinal)
     minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal)

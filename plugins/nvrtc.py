@@ -12,6 +12,7 @@ _FOLDER = Path(__file__).parent
 
 
 def _call(function: str, *arguments: object) -> list:
+    """Call NVRTC, and return the call's results without its status."""
     status, *results = getattr(nvrtc, function)(*arguments)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise RuntimeError(f"{function} failed: {status.name}")
@@ -19,23 +20,28 @@ def _call(function: str, *arguments: object) -> list:
 
 
 def _target(capability: int) -> str:
-    """Machine code for a GPU that NVRTC knows. For a newer one, PTX, which its driver compiles."""
+    """Return NVRTC's `-arch`: machine code for a GPU that it knows, and for a newer one PTX, for the driver."""
     (known,) = _call("nvrtcGetSupportedArchs")
     if capability in known:
         return f"sm_{capability}"
     return f"compute_{max(arch for arch in known if arch < capability)}"
 
 
-def obstacle(capability: int, driver_major: int) -> str | None:
-    """Why the installed NVRTC cannot serve a GPU such as 87 under this driver, with the remedy; None if it can."""
-    remedy = f"run: {install_command('cuda12' if driver_major < 13 or capability < 75 else 'cuda13')}"
+def unavailable_reason(capability: int, driver_major: int) -> str | None:
+    """Return why the installed NVRTC cannot compile for this GPU and driver, with the remedy, or None if it can.
+
+    `capability` is 87 for compute capability 8.7, and `driver_major` the newest CUDA version that the driver supports.
+    """
+    extra = "cuda12" if driver_major < 13 or capability < 75 else "cuda13"  # CUDA 13 supports nothing before Turing
+    remedy = f"run: {install_command(extra)}"
     try:
         major, _ = _call("nvrtcVersion")
     except (OSError, RuntimeError) as error:  # cuda-bindings loads the library at its first call
         return f"NVRTC cannot be loaded ({first_line(error)}); {remedy}"
     if major > driver_major:
-        return f"NVRTC is of CUDA {major}, and the driver serves only CUDA {driver_major}; {remedy}"
-    if capability < min(_call("nvrtcGetSupportedArchs")[0]):
+        return f"NVRTC is from CUDA {major}, and the driver supports only CUDA {driver_major}; {remedy}"
+    (known,) = _call("nvrtcGetSupportedArchs")
+    if capability < min(known):
         return f"NVRTC {major} cannot compile for compute capability {capability / 10}; {remedy}"
     return None
 
@@ -54,6 +60,7 @@ def _compile(name: str, source: bytes, headers: dict[bytes, bytes], target: str)
 
 
 def _read(program: object, part: str) -> bytes:
+    """Return a compiled program's "CUBIN", "PTX" or "ProgramLog"."""
     (size,) = _call(f"nvrtcGet{part}Size", program)
     content = bytearray(size)
     _call(f"nvrtcGet{part}", program, content)
@@ -61,9 +68,9 @@ def _read(program: object, part: str) -> bytes:
 
 
 def compiled(name: str, capability: int) -> bytes:
-    """The source file `name` as a module that the driver loads on a GPU of this compute capability, such as 87."""
+    """Return the source file `name`, compiled for a compute capability such as 87. The result is cached on disk."""
     source = (_FOLDER / name).read_bytes()
-    headers = {path.name.encode(): path.read_bytes() for path in sorted(_FOLDER.glob("*.*h"))}
+    headers = {path.name.encode(): path.read_bytes() for path in sorted(_FOLDER.glob("*.*h"))}  # .h and .cuh
     target = _target(capability)
     key = hashlib.sha256(repr((source, headers, target, _call("nvrtcVersion"))).encode()).hexdigest()
     return cached(f"kernels/{name}-{target}-{key[:16]}", lambda: _compile(name, source, headers, target))

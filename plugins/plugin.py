@@ -1,4 +1,4 @@
-"""The TensorRT plugin's names, and its library, which installing builds where TensorRT's headers are."""
+"""The TensorRT plugin's name, and the path of its library. `pip install` builds that if it finds TensorRT's headers."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ FAILURE_LOG = _FOLDER / "plugin-build.log"
 
 @functools.cache
 def tensorrt_major() -> int | None:
-    """The major version of TensorRT that the library was built for; None if it was not built. Needs no driver."""
+    """Return the TensorRT major version that the library was built for, or None if there is none. Needs no driver."""
     if not LIBRARY.exists():
         return None
     return ctypes.CDLL(str(LIBRARY)).diffdet_tensorrt_major()

@@ -1,4 +1,4 @@
-"""A device's calls through cuda-bindings, which installs with only a driver."""
+"""`DriverCalls` through cuda-bindings, which needs a driver but no CUDA toolkit."""
 
 import ctypes
 import functools
@@ -7,7 +7,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from ...plugins.loader import CudaError, call
-from .driver_device import Calls, Free
+from .driver_device import DriverCalls, Free
 
 
 class _Event:
@@ -24,12 +24,12 @@ class _Event:
 
 @functools.cache
 def primary_context(ordinal: int) -> driver.CUcontext:
-    """It is kept for the life of the process, as the CUDA runtime keeps it."""
+    """Return a GPU's primary context. Like the CUDA runtime, diffdet keeps it for the life of the process."""
     call("cuInit", 0)
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
 
-class BindingsCalls(Calls):
+class BindingsCalls(DriverCalls):
     def push_context(self) -> None:
         call("cuCtxPushCurrent", primary_context(0))
 

@@ -1,57 +1,65 @@
-"""Work that is captured once as CUDA graphs, and replayed from then on."""
+"""Captures GPU work as CUDA graphs once, and replays it from then on."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from ...errors import first_line
 from .device import CudaGraph, Device
 
 log = logging.getLogger(__name__)
 
+Work: TypeAlias = Callable[[], Iterator[None]]
+"""A generator function that enqueues GPU work, and yields after each part that is to be one CUDA graph."""
 
-class _Thread(threading.local):
-    deferred: list[Callable[[], None]] | None = None  # a list while this thread captures
+
+class _CaptureState(threading.local):
+    deferred_releases: list[Callable[[], None]] | None = None  # None unless this thread is capturing
 
 
-_THREAD = _Thread()
+_CAPTURE = _CaptureState()
 
 
 def outside_capture(release: Callable[[], None]) -> None:
-    """Free something now, or when this thread's capture has ended.
+    """Call `release` now or, if this thread is capturing, when the capture has ended.
 
     Python may collect a dropped detector at any moment, and freeing device memory would break a capture.
     """
-    if _THREAD.deferred is None:
+    if _CAPTURE.deferred_releases is None:
         release()
     else:
-        _THREAD.deferred.append(release)
+        _CAPTURE.deferred_releases.append(release)
 
 
-class Recording:
-    """`work` enqueues one part of itself between yields. Each part becomes a graph.
+class CapturedWork:
+    """One CUDA graph for each part of `work`, which must read and write the same addresses every time.
 
-    It must read and write the same addresses every time. Work that cannot be captured still runs, launch by launch.
+    If the capture fails, a warning says why, and `replay` runs the work launch by launch.
     """
 
-    def __init__(self, device: Device, work: Callable[[], Iterator[None]]) -> None:
-        parts = sum(1 for _ in work())  # lets the libraries choose kernels and allocate, which a capture forbids
+    def __init__(self, device: Device, work: Work) -> None:
+        # The warm-up run lets the libraries choose kernels and allocate memory, which a capture forbids.
+        part_count = sum(1 for _ in work())
         device.synchronize()
         self._graphs: list[CudaGraph] | None = None
-        deferred: list[Callable[[], None]] = []
-        _THREAD.deferred = deferred
+        deferred_releases: list[Callable[[], None]] = []
+        _CAPTURE.deferred_releases = deferred_releases
         try:
-            remaining = work()
-            self._graphs = [device.capture(remaining.__next__) for _ in range(parts)]
-        except Exception as error:  # the same work has just run, so whatever fails now is the capture
+            parts = work()
+            self._graphs = [device.capture(lambda: next(parts)) for _ in range(part_count)]
+        except Exception as error:  # the same work has just run, so only the capture can have failed
             log.warning("running without CUDA graphs, which is slower, since a capture failed: %s", first_line(error))
         finally:
-            _THREAD.deferred = None
-            for release in deferred:
+            _CAPTURE.deferred_releases = None
+            for release in deferred_releases:
                 release()
 
-    def play(self, work: Callable[[], Iterator[None]]) -> Iterator[None]:
-        """Enqueue one part for each `next`. `work` is what was recorded; holding it would make a reference cycle."""
+    def replay(self, work: Work) -> Iterator[None]:
+        """Enqueue one part for each call of `next`.
+
+        `work` must be what was captured. It is passed again because storing it would make a reference cycle.
+        """
         if self._graphs is None:
             yield from work()
             return

@@ -1,8 +1,8 @@
-"""What a captured frame needs of a GPU."""
+"""The interface to a GPU that the TensorRT and PyTorch back ends share."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,54 +10,67 @@ from numpy.typing import DTypeLike
 if TYPE_CHECKING:
     from ...plugins.kernels import Kernel
 
+TensorT = TypeVar("TensorT")
+
 
 class Event(Protocol):
+    """A CUDA event on the device's stream."""
+
     def record(self) -> None:
-        """Mark the end of all that has been enqueued so far."""
+        """Mark the end of the work that has been enqueued so far."""
 
     def wait(self) -> None:
-        """Wait for that mark, and for nothing later."""
+        """Block until the work before the last `record` is done. Later work is not waited for."""
 
 
 class CudaGraph(Protocol):
-    def replay(self) -> None: ...
+    def replay(self) -> None:
+        """Enqueue the captured work."""
 
 
-class Device(Protocol):
+class Device(Protocol[TensorT]):
     """One CUDA stream and its memory, from pycuda, cuda-bindings or PyTorch.
 
-    Apart from `close`, call it only inside `active()`. Its tensors index and slice along their first axis.
-    Whatever it makes is freed once it is dropped, and never while enqueued work may still use it.
+    Call every method but `close` inside `active()`. Tensors can be indexed and sliced along their first axis.
+    Tensors, events and graphs are freed once they are dropped, but never while enqueued work may still use them.
     """
 
     @property
     def allocated(self) -> int:
-        """Bytes of device memory in use."""
+        """The bytes of device memory in use."""
 
     def active(self) -> AbstractContextManager[object]:
         """Make the GPU's primary context current in this thread."""
 
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any: ...
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> TensorT:
+        """Allocate an uninitialised tensor on the device."""
 
     def pinned(self, size: int) -> np.ndarray:
-        """Page-locked bytes on the host. Keep them until the copies that use them are done."""
+        """Allocate `size` bytes of page-locked host memory. Keep the array until the copies that use it are done."""
 
-    def address(self, tensor: Any) -> int: ...
+    def address(self, tensor: TensorT) -> int:
+        """Return the device address of the tensor's first element."""
 
-    def upload(self, target: Any, source: np.ndarray) -> None: ...
+    def upload(self, target: TensorT, source: np.ndarray) -> None:
+        """Enqueue a copy from the host to the device."""
 
-    def download(self, target: np.ndarray, source: Any) -> None: ...
+    def download(self, target: np.ndarray, source: TensorT) -> None:
+        """Enqueue a copy from the device to the host."""
 
-    def copy(self, target: Any, source: Any) -> None: ...
+    def copy(self, target: TensorT, source: TensorT) -> None:
+        """Enqueue a copy within the device."""
 
-    def launch(self, kernel: "Kernel") -> None: ...
+    def launch(self, kernel: "Kernel") -> None:
+        """Enqueue one of the kernels in `plugins/`."""
 
     def capture(self, work: Callable[[], object]) -> CudaGraph:
-        """Record what `work` enqueues, without running it. If that fails, the first error is raised."""
+        """Capture what `work` enqueues, without running it. If that fails, raise the first error."""
 
-    def event(self) -> Event: ...
+    def event(self) -> Event:
+        """Create an event on the stream."""
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Block until all enqueued work is done."""
 
     def close(self) -> None:
-        """Free all that it has made."""
+        """Free everything that the device has allocated."""

@@ -1,4 +1,4 @@
-"""`Device` on the driver's API, in the GPU's primary context, which TensorRT, torch and CuPy share."""
+"""A `Device` on the CUDA driver API. It works in the GPU's primary context, as TensorRT, PyTorch and CuPy do."""
 
 import functools
 import math
@@ -20,15 +20,16 @@ from ...plugins.loader import CudaError, call, launch
 from .device import Event
 
 Free: TypeAlias = Callable[[], object]
+"""A function that frees one resource: memory, a stream, an event or a graph."""
 
 
 class _Allocation:
-    """The memory stays while a buffer refers to this."""
+    """A token that a buffer and all its views refer to. Their memory is freed once the token is dropped."""
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """A contiguous array in device memory."""
+    """A contiguous array in device memory. Indexing or slicing its first axis gives a view."""
 
     allocation: _Allocation
     address: int
@@ -56,15 +57,16 @@ class _Graph:
         call("cuGraphLaunch", self._executable, self._stream)
 
 
-def _same_layout(target: Buffer | np.ndarray, source: Buffer | np.ndarray) -> None:
+def _check_same_layout(target: Buffer | np.ndarray, source: Buffer | np.ndarray) -> None:
     if (target.shape, target.dtype) != (source.shape, source.dtype):
         raise RuntimeError(f"cannot copy {source.dtype} {source.shape} into {target.dtype} {target.shape}")
 
 
-class Calls(ABC):
-    """The few calls that pycuda and cuda-bindings both offer, on one stream.
+class DriverCalls(ABC):
+    """The driver calls that pycuda and cuda-bindings both offer, on one stream.
 
-    The stream does not block, so others' work cannot break a capture. What is made comes with what frees it.
+    The stream is non-blocking, so another library's work on the default stream cannot break a capture.
+    Every method that creates a resource also returns the function that frees it. Sizes are in bytes.
     """
 
     stream: int
@@ -80,7 +82,7 @@ class Calls(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> tuple[int, Free]:
-        """Raises MemoryError if the GPU is full."""
+        """Return the address of new device memory. Raise MemoryError if the GPU is full."""
 
     @abstractmethod
     def allocate_pinned(self, size: int) -> tuple[np.ndarray, Free]: ...
@@ -102,32 +104,35 @@ class Calls(ABC):
 
 
 class DriverDevice:
-    """Graphs and kernels go through cuda-bindings, as pycuda has no graphs; the rest goes through `calls`.
+    """The `Device` of the TensorRT back end.
 
-    Python may drop a buffer in any thread, and during a capture. So dropping only notes it, and it is freed
-    when a call to the device ends: under the context, and after the work that may use it.
+    Graphs and kernels go through cuda-bindings, since pycuda has no graphs. Everything else goes through `calls`.
+
+    Python may drop a buffer in any thread, or during a capture, where freeing it would be unsafe. So a dropped buffer
+    is only queued. The queue is freed at the end of `active()` and before an allocation, once the stream is idle.
     """
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: DriverCalls) -> None:
         self._calls = calls
-        self._owned: dict[object, tuple[Free, int]] = {}
-        self._dropped: deque[object] = deque()
+        self._resources: dict[object, tuple[Free, int]] = {}  # how to free each, and its bytes on the device
+        self._dropped: deque[object] = deque()  # keys of `_resources`
         self.allocated = 0
         with self.active():
-            self._own(self, calls.create_stream())
+            self._track(self, calls.create_stream())
         self.stream = calls.stream
 
-    def _own(self, holder: object, free: Free, size: int = 0) -> None:
+    def _track(self, holder: object, free: Free, size: int = 0) -> None:
+        """Arrange for `free` to be called after `holder` is dropped, or when the device is closed."""
         key = object()
-        self._owned[key] = free, size
+        self._resources[key] = free, size
         self.allocated += size
         weakref.finalize(holder, self._dropped.append, key)
 
     def _free_dropped(self) -> None:
-        if self._dropped and self._owned:
+        if self._dropped and self._resources:
             self.synchronize()
             while self._dropped:
-                free, size = self._owned.pop(self._dropped.popleft())
+                free, size = self._resources.pop(self._dropped.popleft())
                 free()
                 self.allocated -= size
 
@@ -143,8 +148,8 @@ class DriverDevice:
     def close(self) -> None:
         with self.active():
             self.synchronize()
-            while self._owned:
-                _, (free, _) = self._owned.popitem()  # the stream came first, and goes last
+            while self._resources:
+                _, (free, _) = self._resources.popitem()  # in reverse order, so the stream goes last
                 free()
         self.allocated = 0
 
@@ -157,32 +162,32 @@ class DriverDevice:
             message = f"the GPU has no room for {size >> 20} MB more; use fewer boxes or a smaller batch"
             raise DiffdetError(message) from error
         buffer = Buffer(_Allocation(), address, tuple(shape), np.dtype(dtype))
-        self._own(buffer.allocation, free, size)
+        self._track(buffer.allocation, free, size)
         return buffer
 
     def pinned(self, size: int) -> np.ndarray:
         array, free = self._calls.allocate_pinned(size)
-        self._own(array, free)
+        self._track(array, free)
         return array
 
     def event(self) -> Event:
         event, free = self._calls.create_event()
-        self._own(event, free)
+        self._track(event, free)
         return event
 
     def address(self, tensor: Buffer) -> int:
         return tensor.address
 
     def upload(self, target: Buffer, source: np.ndarray) -> None:
-        _same_layout(target, source)
+        _check_same_layout(target, source)
         self._calls.upload(target.address, source)
 
     def download(self, target: np.ndarray, source: Buffer) -> None:
-        _same_layout(target, source)
+        _check_same_layout(target, source)
         self._calls.download(target, source.address)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
-        _same_layout(target, source)
+        _check_same_layout(target, source)
         self._calls.copy(target.address, source.address, source.nbytes)
 
     def launch(self, kernel: Kernel) -> None:
@@ -196,14 +201,14 @@ class DriverDevice:
         try:
             work()
         except BaseException:
-            with suppress(CudaError):  # which would only say that the capture had failed, and hide why
+            with suppress(CudaError):  # this error would hide the one that broke the capture
                 call("cuGraphDestroy", call("cuStreamEndCapture", self.stream))
             raise
-        recorded = call("cuStreamEndCapture", self.stream)
+        captured = call("cuStreamEndCapture", self.stream)
         try:
-            executable = call("cuGraphInstantiate", recorded, 0)
+            executable = call("cuGraphInstantiate", captured, 0)
         finally:
-            call("cuGraphDestroy", recorded)
+            call("cuGraphDestroy", captured)
         graph = _Graph(executable, self.stream)
-        self._own(graph, functools.partial(call, "cuGraphExecDestroy", executable))
+        self._track(graph, functools.partial(call, "cuGraphExecDestroy", executable))
         return graph

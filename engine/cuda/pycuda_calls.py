@@ -1,27 +1,29 @@
-"""A device's calls through pycuda, which serves wherever it is installed, as on a Jetson."""
+"""`DriverCalls` through pycuda, which is used wherever it is installed, as on a Jetson.
+
+pycuda has no call that destroys a stream or an event: it does so when the object is dropped. So the only reference
+to each is in a list of one item, and clearing that list frees it.
+"""
 
 import functools
 
 import numpy as np
 import pycuda.driver as cuda
 
-from .driver_device import Calls, Free
+from .driver_device import DriverCalls, Free
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING, for which pycuda has no name
 
 
 class _Event:
-    """pycuda destroys an event or a stream when it is dropped. Each is held in a list, so that `clear` frees it."""
-
     def __init__(self, stream: list[cuda.Stream]) -> None:
-        self.held = [cuda.Event(cuda.event_flags.DISABLE_TIMING)]
+        self.holder = [cuda.Event(cuda.event_flags.DISABLE_TIMING)]
         self._stream = stream
 
     def record(self) -> None:
-        self.held[0].record(self._stream[0])
+        self.holder[0].record(self._stream[0])
 
     def wait(self) -> None:
-        self.held[0].synchronize()
+        self.holder[0].synchronize()
 
 
 @functools.cache
@@ -30,7 +32,7 @@ def _primary_context() -> cuda.Context:
     return cuda.Device(0).retain_primary_context()
 
 
-class PycudaCalls(Calls):
+class PycudaCalls(DriverCalls):
     def push_context(self) -> None:
         _primary_context().push()
 
@@ -55,7 +57,7 @@ class PycudaCalls(Calls):
 
     def create_event(self) -> tuple[_Event, Free]:
         event = _Event(self._stream)
-        return event, event.held.clear
+        return event, event.holder.clear
 
     def upload(self, target: int, source: np.ndarray) -> None:
         cuda.memcpy_htod_async(target, source, self._stream[0])

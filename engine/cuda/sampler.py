@@ -1,4 +1,4 @@
-"""Sampling on a GPU: each job replays a captured frame, and frames are kept for as long as memory allows."""
+"""The sampler for a GPU. Each job replays a captured frame, and frames are cached within a memory budget."""
 
 import weakref
 from collections.abc import Hashable
@@ -6,124 +6,134 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends.interface import Backend
+from ..backends.interface import Backend, Shape
 from ..sampling import Job, Pending, Run, Sampler
 from ..settings import Settings
 from . import driver
 from .device import Device
-from .frames import Frame
+from .frames import CapturedFrame
 from .transfers import Transfers
 
 
 @dataclass(eq=False)
-class _Kept:
-    frame: Frame
-    canvas: tuple[int, int, int]
-    limits: Hashable
-    run: "weakref.ref[Run] | None" = None  # whose features and state are in the frame
+class _CacheEntry:
+    frame: CapturedFrame
+    shape: Shape  # of the job that the frame was made for
+    limits: Hashable  # the back end's at that time
+    run: "weakref.ref[Run] | None" = None  # the run whose features and DDIM state are in the frame
 
     @property
-    def is_free(self) -> bool:
+    def is_idle(self) -> bool:
         return self.run is None or self.run() is None
 
+    def fits(self, shape: Shape) -> bool:
+        """Return whether the frame has this batch and canvas size. It serves any number of boxes."""
+        return (self.shape.batch, self.shape.height, self.shape.width) == (shape.batch, shape.height, shape.width)
 
-class _Download:
-    """A whole frame that is on its way."""
+
+class _PendingFrame:
+    """A whole frame that has been enqueued, and whose rows will arrive in `staging`."""
 
     def __init__(self, sampler: Sampler, transfers: Transfers) -> None:
         self._sampler = sampler
-        self.slot = transfers.slot_for(self)
+        self.staging = transfers.acquire_staging(self)
 
     def wait(self) -> list[np.ndarray]:
         with self._sampler.turn():
-            rows = self.slot.survivors()
-            self.slot.release()
+            rows = self.staging.wait_for_rows()
+            self.staging.release()
         return rows
 
 
 class _CapturedRun:
-    """Has a frame to itself, until it is dropped."""
+    """A `Run` that replays a graph for the backbone and one for each step. No other job uses its frame meanwhile."""
 
-    def __init__(self, job: Job, frame: Frame, transfers: Transfers) -> None:
+    def __init__(self, job: Job, frame: CapturedFrame, transfers: Transfers) -> None:
         self._job, self._frame, self._transfers = job, frame, transfers
-        self._slot = transfers.slot_for(self)
+        self._staging = transfers.acquire_staging(self)
 
     def load(self) -> None:
-        self._frame.load_images(self._job, self._transfers, self._slot)
+        self._frame.load_images(self._job, self._transfers, self._staging)
 
     def encode(self) -> None:
         self._frame.run_backbone()
 
     def begin(self, settings: Settings) -> None:
-        self._sampling = self._frame.sampling(settings)
-        self._sampling.load_noise(settings, self._slot)
-        self._steps, self._steps_done = self._frame.run_steps(self._sampling), 0
+        self._buffers = self._frame.buffers_for(settings)
+        self._buffers.load_noise(settings, self._staging)
+        self._steps = self._frame.run_steps(self._buffers)
+        self._steps_done = 0
 
     def step(self) -> None:
         next(self._steps)
         self._steps_done += 1
 
     def suppress(self, settings: Settings) -> list[np.ndarray]:
-        self._sampling.enqueue_nms(settings, self._steps_done)
-        self._sampling.download(settings, self._steps_done, self._slot)
-        return self._slot.survivors()
+        self._buffers.enqueue_nms(settings, self._steps_done)
+        self._buffers.download(settings, self._steps_done, self._staging)
+        return self._staging.wait_for_rows()
 
     def wait(self) -> None:
-        self._slot.mark()
-        self._slot.wait()
+        self._staging.synchronize()
 
 
 class CapturingSampler(Sampler):
+    """A `Sampler` that resizes, samples and suppresses on the device, and replays CUDA graphs."""
+
     def __init__(self, backend: Backend, device: Device) -> None:
         super().__init__(backend)
-        self._device, self._transfers = device, Transfers(device)
-        self._kept: list[_Kept] = []  # least recently used first
+        self._device = device
+        self._transfers = Transfers(device)
+        self._cache: list[_CacheEntry] = []  # least recently used first
         gpu = driver.first_gpu()
         assert gpu
-        self.budget = gpu.memory // (8 if gpu.shares_memory else 4)
-        """Bytes that idle frames may hold. A Jetson's memory is the system's too."""
-
-    def _drop(self, kept: _Kept) -> None:
-        self._device.synchronize()
-        self._kept.remove(kept)
-        kept.frame.close()
-
-    def _frame_for(self, job: Job) -> _Kept:
-        shape = job.shape
-        limits = self.backend.limits(shape)
-        held = sum(kept.frame.nbytes for kept in self._kept)
-        for kept in [kept for kept in self._kept if kept.is_free]:
-            # However large the one frame that a caller repeats, dropping it would gain nothing.
-            is_repeated = kept.canvas == shape[:3] and len(self._kept) == 1 and kept.frame.samplings == 1
-            if kept.limits != limits or (held > self.budget and not is_repeated):
-                held -= kept.frame.nbytes
-                self._drop(kept)
-        for kept in self._kept:
-            if kept.is_free and kept.canvas == shape[:3]:
-                self._kept.remove(kept)
-                break
-        else:
-            kept = _Kept(Frame(self._device, self.backend.graphs(shape), shape), shape[:3], limits)
-        self._kept.append(kept)
-        return kept
+        # The bytes that cached frames may hold. A Jetson gets less, since the system needs the same memory.
+        self._budget = gpu.memory // (8 if gpu.shares_memory else 4)
 
     def open(self, job: Job) -> Run:
-        kept = self._frame_for(job)
-        run = _CapturedRun(job, kept.frame, self._transfers)
-        kept.run = weakref.ref(run)
+        entry = self._entry_for(job.shape)
+        run = _CapturedRun(job, entry.frame, self._transfers)
+        entry.run = weakref.ref(run)
         return run
 
     def start(self, job: Job) -> Pending:
         with self.turn():
-            frame, download = self._frame_for(job).frame, _Download(self, self._transfers)
-            sampling = frame.load(job, self._transfers, download.slot)
-            frame.run_whole(sampling, job.settings)
-            sampling.download(job.settings, job.settings.steps, download.slot)
-        return download
+            frame = self._entry_for(job.shape).frame
+            pending = _PendingFrame(self, self._transfers)
+            buffers = frame.load(job, self._transfers, pending.staging)
+            frame.run_whole(buffers, job.settings)
+            buffers.download(job.settings, job.settings.steps, pending.staging)
+        return pending
+
+    def _entry_for(self, shape: Shape) -> _CacheEntry:
+        """Return an idle frame that fits `shape`, or else a new one, and make it the most recently used."""
+        limits = self.backend.limits(shape)
+        for entry in list(self._cache):
+            if entry.is_idle and (entry.limits != limits or self._should_evict(entry, shape)):
+                self._evict(entry)
+        for entry in self._cache:
+            if entry.is_idle and entry.fits(shape):
+                self._cache.remove(entry)
+                break
+        else:
+            entry = _CacheEntry(CapturedFrame(self._device, self.backend.graphs(shape), shape), shape, limits)
+        self._cache.append(entry)
+        return entry
+
+    def _should_evict(self, entry: _CacheEntry, shape: Shape) -> bool:
+        """Return whether an idle frame must go for the budget's sake, before a job of this shape runs."""
+        if len(self._cache) == 1 and entry.fits(shape) and entry.frame.is_minimal:
+            return False  # it would be captured again at once, for every image, and be just as large
+        return sum(cached.frame.nbytes for cached in self._cache) > self._budget
+
+    def _evict(self, entry: _CacheEntry) -> None:
+        self._device.synchronize()
+        self._cache.remove(entry)
+        entry.frame.close()
 
     def _release(self) -> None:
         with self.backend.active():
-            for kept in list(self._kept):
-                self._drop(kept)
+            for entry in list(self._cache):
+                self._evict(entry)
             del self._transfers
         super()._release()

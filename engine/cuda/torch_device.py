@@ -1,4 +1,4 @@
-"""`Device` on a stream of PyTorch's."""
+"""A `Device` on a PyTorch stream, with PyTorch's allocator and CUDA graphs."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -26,8 +26,11 @@ class _Event:
 
 
 @contextmanager
-def _own_cublas_workspace() -> Iterator[None]:
-    """A workspace that captures shared would be freed with the first of them, or by a caller's torch.compile."""
+def _private_cublas_workspace() -> Iterator[None]:
+    """Give a capture a cuBLAS workspace that nothing else uses.
+
+    A shared one would be freed along with the first graph that used it, or by a caller's torch.compile.
+    """
     torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
@@ -36,6 +39,8 @@ def _own_cublas_workspace() -> Iterator[None]:
 
 
 class TorchDevice:
+    """The `Device` of the PyTorch back end."""
+
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._stream.wait_stream(torch.cuda.current_stream())  # the weights may still be being prepared there
@@ -78,13 +83,15 @@ class TorchDevice:
 
     def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         # Replays never overlap, so graphs share their intermediates. A pool lasts only while a graph holds it.
-        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
-        with _own_cublas_workspace():
-            graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
+        live_graph = next(iter(self._graphs), None)
+        pool = live_graph.pool() if live_graph else None
+        graph = torch.cuda.CUDAGraph()
+        with _private_cublas_workspace():
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 work()
             except BaseException:
-                with suppress(RuntimeError):  # which would only say that the capture had failed, and hide why
+                with suppress(RuntimeError):  # this error would hide the one that broke the capture
                     graph.capture_end()
                 raise
             graph.capture_end()

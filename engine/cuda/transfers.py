@@ -1,4 +1,4 @@
-"""What crosses between the host and the GPU for one job, through pinned memory that is used again."""
+"""Copies a job's images to the GPU and its detections back, through pinned host memory that later jobs reuse."""
 
 import math
 import weakref
@@ -17,124 +17,140 @@ from .images import GpuImage
 _MAX_SOURCE_BYTES = 64 << 20  # a larger image is resized on the host, which saves uploading it
 
 
-def _rounded_up(size: int) -> int:
-    """Buffers grow to powers of two, so that images of many sizes cause few allocations."""
+def _next_power_of_two(size: int) -> int:
+    """Round a buffer's size up, so that images of many sizes cause few allocations."""
     return 1 << (size - 1).bit_length()
 
 
-class Slot:
-    """The pinned memory of one job in flight."""
-
-    def __init__(self, device: Device) -> None:
-        self._device, self._done = device, device.event()
-        self._arrays: dict[str, np.ndarray] = {}
-        self._user: weakref.ref[object] | None = None
-        self._busy = False  # with copies that nobody has waited for
-
-    @property
-    def is_free(self) -> bool:
-        return self._user is None or self._user() is None
-
-    def lend(self, user: object) -> "Slot":
-        """Give the slot to `user`, until `release` or until that is dropped."""
-        self.settle()
-        self._user = weakref.ref(user)
-        return self
-
-    def release(self) -> None:
-        self._user = None
-
-    def settle(self) -> None:
-        """Wait for copies that were never waited for, so that the memory may be written again."""
-        if self._busy:
-            self.mark()
-            self.wait()
-
-    def array(self, purpose: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if purpose not in self._arrays or len(self._arrays[purpose]) < size:
-            self._arrays[purpose] = self._device.pinned(_rounded_up(size))
-        self._busy = True
-        return self._arrays[purpose][:size].view(dtype).reshape(shape)
-
-    def upload(self, purpose: str, target: Tensor, values: np.ndarray) -> None:
-        atomic_output = self.array(purpose, values.shape, values.dtype)
-        atomic_output[...] = values
-        self._device.upload(target, atomic_output)
-
-    def download(self, rows: Tensor, batch: int, candidates: int) -> None:
-        """Begin to fetch the first of NMS's `rows` (n, 7). There is room for all, which later steps may need."""
-        atomic_output = self.array("rows", tuple(rows.shape), np.float32)[: batch * candidates]
-        self._device.download(atomic_output, rows[: batch * candidates])
-        self._rows = atomic_output.reshape(batch, candidates, 7)
-        self.mark()
-
-    def mark(self) -> None:
-        """Make `wait` wait for all that has been enqueued so far."""
-        self._done.record()
-
-    def wait(self) -> None:
-        self._done.wait()
-        self._busy = False
-
-    def survivors(self) -> list[np.ndarray]:
-        """Wait for the rows. One that is not finite stays even if it was suppressed, so that it is reported."""
-        self.wait()
-        return [rows[(rows[:, 6] >= 0) | ~np.isfinite(rows).all(1)] for rows in self._rows]
-
-
-class Transfers:
-    """Lends slots, and brings a job's images onto a frame's canvases."""
+class Staging:
+    """The pinned host arrays through which one job's uploads and downloads pass. Each job in flight has a set."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._slots: list[Slot] = []
-        self._buffers: dict[str, Tensor] = {}
+        self._copies_done = device.event()
+        self._arrays: dict[str, np.ndarray] = {}
+        self._owner: weakref.ref[object] | None = None
+        self._has_pending_copies = False
 
-    def slot_for(self, user: object) -> Slot:
-        for slot in self._slots:
-            if slot.is_free:
-                return slot.lend(user)
-        self._slots.append(Slot(self._device))
-        return self._slots[-1].lend(user)
+    @property
+    def is_free(self) -> bool:
+        return self._owner is None or self._owner() is None
 
-    def _buffer(self, purpose: str, size: int) -> Tensor:
-        """Bytes on the device. Jobs share them, as the stream runs one job's resizing before the next one's upload."""
-        if purpose not in self._buffers or self._buffers[purpose].shape[0] < size:
-            self._buffers[purpose] = self._device.empty((_rounded_up(size),), np.uint8)
-        return self._buffers[purpose][:size]
+    def acquire(self, owner: object) -> None:
+        """Reserve the arrays until `release` is called or `owner` is dropped."""
+        if self._has_pending_copies:  # the last owner gave up, and its copies may still use the arrays
+            self.synchronize()
+        self._owner = weakref.ref(owner)
 
-    def _upload(self, images: Sequence[np.ndarray], slot: Slot) -> list[GpuImage]:
-        atomic_output = slot.array("pixels", (sum(image.nbytes for image in images),), np.uint8)
-        # An integrated GPU reads the pinned memory where it is.
-        target = None if driver.shares_memory() else self._buffer("sources", len(atomic_output))
-        address = atomic_output.ctypes.data if target is None else self._device.address(target)
-        uploaded, start = [], 0
-        for image in images:
-            end = start + image.nbytes
-            np.copyto(atomic_output[start:end].reshape(image.shape), image)
-            if target is not None:
-                self._device.upload(target[start:end], atomic_output[start:end])
-            height, width = image.shape[:2]
-            uploaded.append(GpuImage(None, address + start, (height, width, 3), 3 * width, 3, bgr=False, stream=0))
-            start = end
-        return uploaded
+    def release(self) -> None:
+        self._owner = None
 
-    def fill(self, canvases: Tensor, job: Job, slot: Slot) -> None:
-        """Resize the job's images into `canvases` (batch, H, W, 3)."""
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Return the pinned array of this name, in this shape. It is allocated anew only when it must grow."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if name not in self._arrays or len(self._arrays[name]) < size:
+            self._arrays[name] = self._device.pinned(_next_power_of_two(size))
+        self._has_pending_copies = True
+        return self._arrays[name][:size].view(dtype).reshape(shape)
+
+    def upload(self, name: str, target: Tensor, values: np.ndarray) -> None:
+        """Enqueue a copy of `values` to `target`, through the pinned array of this name."""
+        pinned = self.array(name, values.shape, values.dtype)
+        pinned[...] = values
+        self._device.upload(target, pinned)
+
+    def download(self, rows: Tensor, batch: int, candidates: int) -> None:
+        """Enqueue the download of the first `batch * candidates` of NMS's `rows` (n, 7)."""
+        count = batch * candidates
+        # The array has room for all n rows, so that later steps, which have more candidates, need not allocate.
+        pinned = self.array("rows", tuple(rows.shape), np.float32)[:count]
+        self._device.download(pinned, rows[:count])
+        self._rows = pinned.reshape(batch, candidates, 7)
+        self._copies_done.record()
+
+    def wait_for_rows(self) -> list[np.ndarray]:
+        """Wait for the last `download`, and return each image's rows (n, 7) that NMS kept.
+
+        A row that is not finite is returned even if it was suppressed, so that the caller reports it.
+        """
+        self._wait()
+        return [rows[(rows[:, 6] >= 0) | ~np.isfinite(rows).all(1)] for rows in self._rows]
+
+    def synchronize(self) -> None:
+        """Wait for all the work that has been enqueued so far."""
+        self._copies_done.record()
+        self._wait()
+
+    def _wait(self) -> None:
+        self._copies_done.wait()
+        self._has_pending_copies = False
+
+
+class Transfers:
+    """Keeps a pool of `Staging` arrays, and uploads and resizes a job's images."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._pool: list[Staging] = []
+        self._scratch_buffers: dict[str, Tensor] = {}
+
+    def acquire_staging(self, owner: object) -> Staging:
+        """Reserve a free set of pinned arrays for `owner`. The pool grows if all are in use."""
+        for staging in self._pool:
+            if staging.is_free:
+                break
+        else:
+            staging = Staging(self._device)
+            self._pool.append(staging)
+        staging.acquire(owner)
+        return staging
+
+    def fill_canvases(self, canvases: Tensor, job: Job, staging: Staging) -> None:
+        """Enqueue the resizing of the job's images into `canvases` (batch, H, W, 3)."""
         if isinstance(job.images[0], GpuImage):
             images = job.images
             for image in images:
-                driver.await_image(image.address, image.stream)
+                driver.wait_for_image(image.address, image.stream)
         elif any(image.nbytes > _MAX_SOURCE_BYTES for image in job.images):
-            self._device.upload(canvases, job.pixels(slot.array("pixels", tuple(canvases.shape), np.uint8)))
+            resized = job.pixels(staging.array("pixels", tuple(canvases.shape), np.uint8))
+            self._device.upload(canvases, resized)
             return
         else:
-            images = self._upload(job.images, slot)
+            images = self._upload(job.images, staging)
         rule = job.settings.manifest.resize
         for index, image in enumerate(images):
             resize = Resize(image=image.address, pitch=image.pitch, pixel_bytes=image.pixel_bytes, bgr=image.bgr)
             resize.set_sizes(image.shape[:2], rule.scaled(image.shape), canvases.shape[1:3], rule.antialias)
             resize.canvas = self._device.address(canvases[index])
-            resize.table = self._device.address(self._buffer("table", resize.table_bytes))
+            resize.table = self._device.address(self._scratch("table", resize.table_bytes))
             self._device.launch(resize)
+
+    def _upload(self, images: Sequence[np.ndarray], staging: Staging) -> list[GpuImage]:
+        """Enqueue the upload of RGB images, end to end, and return where the GPU will find each."""
+        pinned = staging.array("pixels", (sum(image.nbytes for image in images),), np.uint8)
+        if driver.shares_memory():  # an integrated GPU reads pinned memory directly
+            target = None
+            address = pinned.ctypes.data
+        else:
+            target = self._scratch("sources", len(pinned))
+            address = self._device.address(target)
+        uploaded = []
+        start = 0
+        for image in images:
+            end = start + image.nbytes
+            np.copyto(pinned[start:end].reshape(image.shape), image)
+            if target is not None:
+                self._device.upload(target[start:end], pinned[start:end])
+            height, width = image.shape[:2]
+            uploaded.append(GpuImage(address + start, (height, width, 3), pitch=3 * width))
+            start = end
+        return uploaded
+
+    def _scratch(self, name: str, size: int) -> Tensor:
+        """Return `size` bytes on the device.
+
+        All jobs share them, since the stream finishes one job's resizing before it starts the next job's upload.
+        """
+        if name not in self._scratch_buffers or self._scratch_buffers[name].shape[0] < size:
+            self._scratch_buffers[name] = self._device.empty((_next_power_of_two(size),), np.uint8)
+        return self._scratch_buffers[name][:size]

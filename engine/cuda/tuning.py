@@ -1,4 +1,4 @@
-"""Whether to use the fused kernel on this GPU. It must pass the probe, and make a frame faster."""
+"""Decides whether to use the fused kernel on this GPU. It must pass the probe, and make a frame faster."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from ..bundle import Manifest
 from ..sampling import Job
 from ..settings import Settings
 from .device import Device
-from .frames import Frame
+from .frames import CapturedFrame
 from .transfers import Transfers
 
 log = logging.getLogger(__name__)
@@ -22,23 +22,26 @@ _TIMED_FRAMES = 21
 
 
 def fusing_is_allowed() -> bool:
+    """Return False if the user has switched the fused kernel off."""
     return os.environ.get("DIFFDET_FUSED") != "0"
 
 
-def typical_job(manifest: Manifest, most_boxes: int, largest_side: int) -> Job:
-    """One tile at the bundle's defaults, within these limits."""
-    side = min(manifest.resize.tile_side, largest_side)
-    settings = Settings.of(manifest, {"boxes": min(manifest.boxes, most_boxes)})
+def typical_job(manifest: Manifest, max_boxes: int, max_side: int) -> Job:
+    """Return a job to time: one simulated tile at the bundle's defaults, within these limits."""
+    side = min(manifest.resize.tile_side, max_side)
+    settings = Settings.of(manifest, {"boxes": min(manifest.boxes, max_boxes)})
     return Job([radar_scene(side, side)[0]], settings.with_resize(Resize(side, side)))
 
 
 def frame_milliseconds(device: Device, graphs: Graphs, job: Job) -> float:
-    """The median time of the job's captured frame, without its transfers."""
-    frame, transfers = Frame(device, graphs, job.shape), Transfers(device)
-    sampling, durations = frame.load(job, transfers, transfers.slot_for(frame)), []
+    """Return the median time of the job's captured frame, without its uploads and downloads."""
+    frame = CapturedFrame(device, graphs, job.shape)
+    transfers = Transfers(device)
+    buffers = frame.load(job, transfers, transfers.acquire_staging(frame))
+    durations = []
     for _ in range(_TIMED_FRAMES):
         start = time.perf_counter()
-        frame.run_whole(sampling, job.settings)
+        frame.run_whole(buffers, job.settings)
         device.synchronize()
         durations.append(time.perf_counter() - start)
     frame.close()
@@ -46,11 +49,15 @@ def frame_milliseconds(device: Device, graphs: Graphs, job: Job) -> float:
 
 
 def fused_is_better(check_fused: Callable[[], object], milliseconds: Callable[[bool], float]) -> bool:
-    """`check_fused` runs the probe with the fused kernel, and `milliseconds` times a frame with or without it."""
+    """Return whether the fused kernel passes the probe and is faster, and log the outcome.
+
+    `check_fused` runs the probe with the fused kernel. `milliseconds` times a frame with it (True) or without (False).
+    """
     try:
         check_fused()
     except DiffdetError as error:
-        log.warning("not using the fused kernel: %s", str(error).partition(";")[0])
+        cause, _, _remedy = str(error).partition(";")
+        log.warning("not using the fused kernel: %s", cause)
         return False
     fused, unfused = milliseconds(True), milliseconds(False)
     choice = "using" if fused < unfused else "not using"

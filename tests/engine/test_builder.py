@@ -12,7 +12,7 @@ from diffdet import DiffdetError
 from diffdet.data.files import user_cache
 from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend
 from diffdet.engine.backends.tensorrt.library import Library, library
-from diffdet.engine.backends.tensorrt.store import Engines
+from diffdet.engine.backends.tensorrt.store import StoredEngines
 from diffdet.engine.bundle import GRAPHS, PROBE, Bundle, Variant
 from diffdet.engine.checks import probe
 from diffdet.engine.cuda import driver
@@ -112,8 +112,8 @@ def test_two_processes_building_one_int8_engine_leave_it_whole(calibrated_copy):
     needs(installed("tensorrt_rtx") or installed("tensorrt"), "TensorRT or TensorRT-RTX")
     command = [sys.executable, "-m", "diffdet", "build", calibrated_copy, "--precision", "int8"]
     assert [process.wait() for process in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
-    (engines,) = Engines.stored(Bundle.open(calibrated_copy))
-    assert engines.record.precision == "int8" and all(map(engines.read, engines.record.files))
+    (engines,) = StoredEngines.find_all(Bundle.open(calibrated_copy))
+    assert engines.metadata.precision == "int8" and all(map(engines.read, engines.metadata.files))
 
 
 def configuration(rtx):

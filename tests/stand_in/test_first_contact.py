@@ -37,7 +37,7 @@ def real_rtx(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("machine", "cause"),
     [
-        ({"driver": 12060}, r"built for CUDA 13, and the driver serves only CUDA 12.*diffdet\[tensorrt-rtx-cu12\]"),
+        ({"driver": 12060}, r"built for CUDA 13, and the driver supports only CUDA 12.*diffdet\[tensorrt-rtx-cu12\]"),
         ({"capability": 90}, r"does not run on CPU stand-in, of compute capability 9\.0; use the back end torch"),
         ({"capability": 61}, r"compute capability 6\.1"),
     ],
@@ -57,7 +57,7 @@ def test_build_refuses_a_gpu_that_it_could_not_serve(gpu, cli, monkeypatch):
     assert_refused(cli("build"), "compute capability 9.0")
 
 
-@pytest.mark.parametrize(("version", "cause"), [(12060, "NVRTC is of CUDA 13.*cuda12"), (11080, "update it to 525")])
+@pytest.mark.parametrize(("version", "cause"), [(12060, "NVRTC is from CUDA 13.*cuda12"), (11080, "update it to 525")])
 def test_an_old_driver_names_what_compiles_the_kernels_for_it(gpu, version, cause):
     gpu.become(driver=version)
     with pytest.raises(DiffdetError, match=cause):
@@ -68,9 +68,10 @@ def test_an_old_driver_names_what_compiles_the_kernels_for_it(gpu, version, caus
 def test_engines_built_without_a_gpu_do_not_serve_turing(gpu, monkeypatch, capability, accepted):
     bundle = Bundle.open()
     gpu.become(capability=capability)
-    wanted = store.Record.wanted(bundle, "fp16", store.Profile.of(bundle), None)
+    wanted = store.EngineMetadata.for_this_machine(bundle, "fp16", store.Profile.of(bundle), None)
     monkeypatch.setattr(driver, "gpu_name", lambda: None)
-    assert store.Record.wanted(bundle, "fp16", store.Profile.of(bundle), None).runs_as(wanted) == accepted
+    built_without_gpu = store.EngineMetadata.for_this_machine(bundle, "fp16", store.Profile.of(bundle), None)
+    assert built_without_gpu.is_compatible(wanted) == accepted
 
 
 def during_captures(monkeypatch, action):

@@ -1,4 +1,4 @@
-"""The TensorRT runner's own frames: cut graphs, our kernels' source, capture and replay. No GPU runs here."""
+"""The TensorRT back end over the driver's stand-in: cut graphs, kernels, capture and replay. No GPU runs here."""
 
 import json
 import shutil
@@ -155,11 +155,11 @@ def test_a_sweep_shares_one_run_of_the_backbone(gpu, reference):
         {"steps": steps, "boxes": boxes, "ensemble": rule, "score": 0.05}
         for steps in (1, 2) for boxes in (20, 40) for rule in ("all", "last")
     ]  # fmt: skip
-    variants = [detector.settings(**own) for own in options]
+    variants = [detector.settings(**variant) for variant in options]
     sweep(detector, SCENES[1], variants)
     gpu.take_calls()
-    for found, own in zip(sweep(detector, SCENES[0], variants), options, strict=True):
-        assert_same(found, reference(SCENES[0], **own))
+    for found, variant in zip(sweep(detector, SCENES[0], variants), options, strict=True):
+        assert_same(found, reference(SCENES[0], **variant))
     assert gpu.take_calls().count("graph") == 1 + 6
 
 
@@ -172,6 +172,18 @@ def test_frames_are_bounded_by_memory(gpu):
     assert max(used[6:]) <= max(used[:6]) and "free" in gpu.take_calls()
 
 
+def test_a_frame_beyond_the_budget_is_kept_until_it_grows(gpu):
+    detector = open_detector()
+    detector.sampler._budget = 0
+
+    def captures(boxes):
+        gpu.take_calls()
+        detector(SCENES[0], boxes=boxes, steps=1)
+        return gpu.take_calls().count("capture")
+
+    assert [captures(boxes) for boxes in (4, 4, 5, 4, 4)] == [1, 0, 1, 1, 0]
+
+
 def test_more_boxes_than_the_profile_builds_larger_engines(gpu, reference, bundle_copy):
     detector = open_detector(bundle_copy)
     usual = store.Profile.of(Bundle.open(bundle_copy)).boxes
@@ -180,8 +192,8 @@ def test_more_boxes_than_the_profile_builds_larger_engines(gpu, reference, bundl
     options = {"boxes": usual + 1, "steps": 1, "score": 0.3}
     assert_same(detector(SCENES[0], **options), reference(SCENES[0], **options))
     assert_same(next(unfinished), reference(SCENES[1], **QUICK))
-    stored = store.Engines.stored(Bundle.open(bundle_copy))
-    assert sorted(engines.record.profile.boxes for engines in stored) == [usual, usual + 1]
+    stored = store.StoredEngines.find_all(Bundle.open(bundle_copy))
+    assert sorted(engines.metadata.profile.boxes for engines in stored) == [usual, usual + 1]
 
 
 def test_the_peer_of_standard_operators_gives_our_detections(gpu, reference):
@@ -288,8 +300,13 @@ def test_gpu_images_are_read_where_they_lie(gpu, reference):
 def test_a_gpu_camera_may_refill_its_buffer(gpu, reference):
     detector = open_detector()
     buffer = CudaArray(detector, SCENES[0])
-    camera = (np.copyto(buffer.pixels, scene) or buffer for scene in SCENES)
-    for scene, (_, found) in zip(SCENES, list(detector.stream(camera, **QUICK)), strict=True):
+
+    def camera():
+        for scene in SCENES:
+            buffer.pixels[...] = scene
+            yield buffer
+
+    for scene, (_, found) in zip(SCENES, list(detector.stream(camera(), **QUICK)), strict=True):
         assert_same(found, reference(scene, **QUICK))
 
 
@@ -313,8 +330,13 @@ def test_int8_engines_are_checked_against_the_simulated_errors(gpu, calibrated_c
 
 
 def test_those_who_open_a_bundle_at_once_build_it_once(gpu, bundle_copy, monkeypatch):
-    built, compile_graph = [], tensorrt_double.compile_graph_double
-    monkeypatch.setattr(builder, "compile_graph", lambda *own: built.append(1) or compile_graph(*own))
+    built = []
+
+    def counting_compile(model, profile):
+        built.append(model)
+        return tensorrt_double.compile_graph_double(model, profile)
+
+    monkeypatch.setattr(builder, "compile_graph", counting_compile)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: open_detector(bundle_copy), range(3)))
     assert len(built) == 3  # the backbone, and the head before and after its pooling

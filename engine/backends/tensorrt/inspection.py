@@ -1,6 +1,6 @@
-"""The kernels that TensorRT-RTX would launch for a graph, and the bytes that each reads and writes.
+"""Lists the kernels that TensorRT-RTX would launch for a graph, and the bytes that each reads and writes.
 
-Its engine inspector needs a GPU, but its builder does not, and logs the same list.
+Its engine inspector needs a GPU. Its builder does not, and logs the same list, so this module reads that log.
 """
 
 import functools
@@ -20,7 +20,7 @@ from ..interface import Shape
 from .library import Library
 
 CAPABILITY = 89
-"""Plans are made for one kind of GPU, so that they are the same on every machine."""
+"""The compute capability that plans are made for. It is fixed, so that they are the same on every machine."""
 
 _LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+), Inputs: (.*), Outputs: (.*?), TacticName: ", re.MULTILINE)
 _TENSOR = re.compile(r"Dimensions: \[([\d,]*)\].*?Datatype: (\w+)")
@@ -30,8 +30,10 @@ _NOT_KERNELS = {"signal", "wait", "shape_call"}  # events between streams, and w
 
 
 class Launch(NamedTuple):
+    """One kernel of an engine, and the bytes that it moves."""
+
     name: str
-    read: int  # bytes, with the weights
+    read: int  # the weights included
     written: int
 
     @property
@@ -41,25 +43,27 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class EnginePlan:
+    """What one run of an engine launches, and the memory that it needs."""
+
     launches: list[Launch]
-    scratch: int  # bytes
+    scratch: int  # bytes of activation memory
     tensors: dict[str, int]  # the bytes of each input and output
 
 
 @functools.cache
 def planner() -> Library:
-    """TensorRT-RTX, also where TensorRT is installed beside it."""
+    """Return TensorRT-RTX, which makes the plans even where TensorRT is installed too."""
     if not installed("tensorrt_rtx"):
         raise DiffdetError(f"a plan needs TensorRT-RTX, though no GPU; run: {install_command('tensorrt-rtx')}")
     return Library(importlib.import_module("tensorrt_rtx"), rtx=True)
 
 
 @functools.cache
-def _recorder() -> Any:
-    """A logger that keeps its messages. TensorRT may hold on to it, so there is one for the process."""
+def _recording_logger() -> Any:
+    """Return a TensorRT logger that keeps its `messages`. TensorRT may hold on to it, so a process has only one."""
     base = planner().module.ILogger
 
-    class Recorder(base):  # type: ignore[misc, valid-type]
+    class RecordingLogger(base):  # type: ignore[misc, valid-type]
         def __init__(self) -> None:
             base.__init__(self)
             self.messages: list[str] = []
@@ -67,22 +71,28 @@ def _recorder() -> Any:
         def log(self, severity: Any, message: str) -> None:
             self.messages.append(message)
 
-    return Recorder()
+    return RecordingLogger()
 
 
-def _bytes_of(tensors: str) -> int:
-    found = _TENSOR.findall(tensors)
-    return sum(_ITEM_BYTES[kind] * math.prod(map(int, re.findall(r"\d+", dims))) for dims, kind in found)
+def _total_bytes(tensors: str) -> int:
+    """Add up the sizes of a layer's inputs or outputs, given the log's text about them."""
+    total = 0
+    for dimensions, dtype in _TENSOR.findall(tensors):
+        elements = math.prod(int(length) for length in re.findall(r"\d+", dimensions))
+        total += elements * _ITEM_BYTES[dtype]
+    return total
 
 
 def inspect(model: ir.Model, shape: Shape) -> EnginePlan:
-    """Compile a lowered graph for just this shape, as the builder would compile it. This may rewrite `model`."""
-    trt, recorder = planner(), _recorder()
-    module, channels_last = trt.module, drop_output_transposes(model)
-    recorder.messages.clear()
-    builder = module.Builder(recorder)
+    """Compile a lowered graph for exactly this shape, with `build`'s flags, and return its plan. May modify `model`."""
+    trt = planner()
+    module = trt.module
+    channels_last = drop_output_transposes(model)
+    logger = _recording_logger()
+    logger.messages.clear()
+    builder = module.Builder(logger)
     network = builder.create_network(1 << int(module.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = module.OnnxParser(network, recorder)
+    parser = module.OnnxParser(network, logger)
     if not parser.parse(serialise(model)):
         raise DiffdetError(f"{trt.name} cannot parse a graph ({parser.get_error(0).desc()}); report this")
     trt.store_channels_last(network, channels_last)
@@ -100,12 +110,12 @@ def inspect(model: ir.Model, shape: Shape) -> EnginePlan:
     if builder.build_serialized_network(network, config) is None:
         raise DiffdetError(f"{trt.name} could not build the engine; try a smaller size or fewer boxes")
 
-    log = "\n".join(recorder.messages)
+    log = "\n".join(logger.messages)
     layers, scratch = _LAYER.findall(log), _ACTIVATIONS.search(log)
     if not layers or not scratch:
         raise DiffdetError(f"{trt.name} did not log its plan as version 1.7 does; install that one")
     launches = [
-        Launch(name, _bytes_of(read), _bytes_of(written))
+        Launch(name, _total_bytes(read), _total_bytes(written))
         for name, kind, read, written in layers
         if kind not in _NOT_KERNELS
     ]

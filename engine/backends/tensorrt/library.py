@@ -1,4 +1,7 @@
-"""The installed TensorRT, whether it can run here, and every difference between its editions."""
+"""Finds the installed TensorRT, checks that it can run here, and holds every difference from TensorRT-RTX.
+
+TensorRT has no type annotations, so its objects are `Any`.
+"""
 
 import functools
 import importlib
@@ -16,14 +19,22 @@ from ....plugins import plugin
 from ...bundle import digest
 from ...cuda import driver
 
-OLDEST = (10, 3)
-_OLDEST_GPU = 75
+_OLDEST_VERSION = (10, 3)
+_OLDEST_GPU = 75  # the compute capability of Turing
 OLDEST_GPU_OF_PORTABLE_ENGINES = 80
 """Engines that TensorRT-RTX builds without a GPU leave out Turing."""
 
 
+def _cache_file_name(key: str) -> str:
+    """Return a file name that is particular to `key` and to this GPU."""
+    hashed = digest(f"{key} {driver.gpu_name()}".encode())
+    return f"{hashed[:16]}.cache"
+
+
 @dataclass(frozen=True)
 class Library:
+    """One edition of TensorRT: the module `tensorrt`, or `tensorrt_rtx` if `rtx` is true."""
+
     module: ModuleType
     rtx: bool
 
@@ -31,13 +42,19 @@ class Library:
     def name(self) -> str:
         return f"{'TensorRT-RTX' if self.rtx else 'TensorRT'} {self.module.__version__}"
 
+    @property
+    def version(self) -> tuple[int, int]:
+        """The major and minor version."""
+        parts = self.module.__version__.split(".")
+        return int(parts[0]), int(parts[1])
+
     @functools.cached_property
     def plugin_version(self) -> str | None:
-        """The plugin library's version, if this TensorRT can use it.
+        """The plugin library's version and hash, or None if this TensorRT cannot use the plugin.
 
-        TensorRT-RTX never does: its parser aborts on a third-party plugin node.
+        TensorRT-RTX never can: its parser aborts on a third-party plugin node.
         """
-        if self.rtx or plugin.tensorrt_major() != int(self.module.__version__.split(".")[0]):
+        if self.rtx or plugin.tensorrt_major() != self.version[0]:
             return None
         return f"{plugin.VERSION}+{digest(plugin.LIBRARY.read_bytes())[:12]}"
 
@@ -47,44 +64,46 @@ class Library:
 
     @functools.cached_property
     def cuda_major(self) -> int | None:
-        """The CUDA version that its wheel was built for. JetPack's and the SDK's have no wheel, and fit the system."""
-        pattern = "tensorrt[-_]rtx[-_]cu(\\d+)" if self.rtx else "tensorrt[-_]cu(\\d+)"
-        found = (re.fullmatch(pattern, own.name or "") for own in metadata.distributions())
-        return max((int(match[1]) for match in found if match), default=None)
+        """The CUDA version that the wheel was built for. None for JetPack's and the SDK's, which match the system."""
+        pattern = r"tensorrt[-_]rtx[-_]cu(\d+)" if self.rtx else r"tensorrt[-_]cu(\d+)"
+        matches = (re.fullmatch(pattern, package.name or "") for package in metadata.distributions())
+        return max((int(match[1]) for match in matches if match), default=None)
 
     def obstacle(self, gpu: driver.Gpu) -> str | None:
-        """Why it cannot run on this GPU and driver, with the remedy; None if it can."""
+        """Return why this TensorRT cannot run on the GPU and its driver, with the remedy, or None if it can."""
         if self.cuda_major and self.cuda_major > gpu.cuda_version[0]:
             extra = "tensorrt-rtx-cu12" if self.rtx else "tensorrt-cu12"
             return (
-                f"{self.name} is built for CUDA {self.cuda_major}, and the driver serves only CUDA "
+                f"{self.name} is built for CUDA {self.cuda_major}, and the driver supports only CUDA "
                 f"{gpu.cuda_version[0]}; update the driver, or in a new environment run: {install_command(extra)}"
             )
-        about = f"{self.name} does not run on {gpu.name}, of compute capability {gpu.capability / 10}"
+        cause = f"{self.name} does not run on {gpu.name}, of compute capability {gpu.capability / 10}"
         if gpu.capability < _OLDEST_GPU:
-            return f"{about}; use the back end torch"
+            return f"{cause}; use the back end torch"
         if self.rtx and not hasattr(self.module.ComputeCapability, f"SM{gpu.capability}"):
-            return f"{about}; use the back end torch, or run: {install_command('tensorrt')}"
+            return f"{cause}; use the back end torch, or run: {install_command('tensorrt')}"
         return None
 
     def load_plugin(self) -> None:
+        """Register the plugin with TensorRT, unless that has been done."""
         registry = self.module.get_plugin_registry()
         identity = (plugin.NAME, plugin.VERSION, plugin.NAMESPACE)
-        if not any((c.name, c.plugin_version, c.plugin_namespace) == identity for c in registry.all_creators):
+        known = [(creator.name, creator.plugin_version, creator.plugin_namespace) for creator in registry.all_creators]
+        if identity not in known:
             registry.load_library(str(plugin.LIBRARY))
         if registry.get_creator(*identity) is None:
             raise DiffdetError(f"{self.name} cannot load {plugin.LIBRARY}; reinstall diffdet with TENSORRT_ROOT set")
 
     def timing_cache(self) -> str | None:
-        """The file of measured kernels that all builds on this GPU share. TensorRT-RTX measures none."""
+        """Return the path of the timing cache that all builds on this GPU share. TensorRT-RTX uses none."""
         if self.rtx:
             return None
-        path = user_cache() / "timing" / f"{digest(f'{self.name} {driver.gpu_name()}'.encode())[:16]}.cache"
+        path = user_cache() / "timing" / _cache_file_name(self.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         return str(path)
 
     def builder_config(self, builder: Any, network: Any, profile: Any) -> Any:
-        """Made through Polygraphy."""
+        """Return the `IBuilderConfig` for a network and its Polygraphy optimisation profile."""
         if self.rtx:
             from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
@@ -92,30 +111,33 @@ class Library:
         else:
             from polygraphy.backend.trt import CreateConfig
 
-            # TensorRT would take all of the memory, which on a Jetson is the system's too.
-            board = driver.first_gpu() if driver.shares_memory() else None
-            limits = {self.module.MemoryPoolType.WORKSPACE: board.memory // 8} if board else None
+            limits = None
+            gpu = driver.first_gpu()
+            if gpu and gpu.shares_memory:  # TensorRT would take all the memory, which a Jetson's system needs too
+                limits = {self.module.MemoryPoolType.WORKSPACE: gpu.memory // 8}
             create = CreateConfig(profiles=[profile], memory_pool_limits=limits, load_timing_cache=self.timing_cache())
             config = create(builder, network)
         self.set_flags(config)
         return config
 
     def set_flags(self, config: Any) -> None:
+        """Set the builder flags that every engine gets."""
         config.clear_flag(self.module.BuilderFlag.TF32)  # so FP32 means FP32; Polygraphy leaves it on for TensorRT-RTX
-        # The build then fails unless the engine can be captured. TensorRT 10.3 to 11.1 have no such flag.
+        # With this flag, an engine that could not be captured fails to build. TensorRT 10.3 to 11.1 have no such flag.
         if hasattr(self.module.BuilderFlag, "REQUIRE_USER_ALLOCATION"):
             config.set_flag(self.module.BuilderFlag.REQUIRE_USER_ALLOCATION)
 
     def store_channels_last(self, network: Any, names: Collection[str]) -> None:
-        """Have these outputs, whose dimensions are (batch, c, h, w), lie in memory as (batch, h, w, c)."""
+        """Make the engine store these outputs, whose dimensions are (batch, c, h, w), as (batch, h, w, c)."""
         formats = self.module.TensorFormat
-        for output in map(network.get_output, range(network.num_outputs)):
+        for index in range(network.num_outputs):
+            output = network.get_output(index)
             if output.name in names:
                 layout = formats.HWC8 if output.dtype == self.module.DataType.HALF else formats.HWC
                 output.allowed_formats = 1 << int(layout)
 
     def shape_in_memory(self, engine: Any, context: Any, output: str) -> tuple[int, ...]:
-        """An output's dimensions, in the order in which it is stored."""
+        """Return an output's dimensions in the order in which it is stored."""
         shape = tuple(context.get_tensor_shape(output))
         if engine.get_tensor_format(output) == self.module.TensorFormat.LINEAR:
             return shape
@@ -123,15 +145,16 @@ class Library:
         return batch, height, width, channels
 
 
-class Contexts:
-    """Makes the execution contexts of a set of engines. They bring no activation memory of their own.
+class ContextFactory:
+    """Creates execution contexts for the set of engines that `key` names. The caller gives them activation memory.
 
-    TensorRT-RTX compiles kernels for each context. All share one cache of those, which is kept between processes.
+    TensorRT-RTX compiles kernels for each new context. The contexts share one cache of those kernels, which
+    `save_cache` stores for later processes.
     """
 
     def __init__(self, trt: Library, key: str) -> None:
         self._trt = trt
-        self._file = f"rtx-runtime/{digest(f'{key} {driver.gpu_name()}'.encode())[:16]}.cache"
+        self._file = f"rtx-runtime/{_cache_file_name(key)}"
         self._cache: Any = None
         self._unsaved = False
 
@@ -148,7 +171,10 @@ class Contexts:
         return config
 
     def create(self, engine: Any) -> tuple[Any, object]:
-        """A context, or None if TensorRT fails; and its configuration, which must outlive it as this object must."""
+        """Return a new context (None if TensorRT fails) and its configuration.
+
+        Both the configuration and this factory must outlive the context.
+        """
         if not self._trt.rtx:
             strategy = self._trt.module.ExecutionContextAllocationStrategy.USER_MANAGED
             return engine.create_execution_context(strategy), None
@@ -156,7 +182,7 @@ class Contexts:
         self._unsaved = True
         return engine.create_execution_context(config), config
 
-    def save(self) -> None:
+    def save_cache(self) -> None:
         if self._unsaved:
             write_cached(self._file, bytes(self._cache.serialize()))
             self._unsaved = False
@@ -168,7 +194,7 @@ def is_installed() -> bool:
 
 @functools.cache
 def library() -> Library:
-    """TensorRT if it is installed, else TensorRT-RTX."""
+    """Import TensorRT if it is installed, and otherwise TensorRT-RTX. Raise DiffdetError if that cannot be used."""
     if not is_installed():
         raise DiffdetError("TensorRT is not installed; 'diffdet doctor' gives the command for this machine")
     from polygraphy import config
@@ -176,16 +202,16 @@ def library() -> Library:
     rtx = not installed("tensorrt")
     config.USE_TENSORRT_RTX = rtx  # read when its TensorRT back end is first imported
     try:
-        found = Library(importlib.import_module("tensorrt_rtx" if rtx else "tensorrt"), rtx)
+        trt = Library(importlib.import_module("tensorrt_rtx" if rtx else "tensorrt"), rtx)
     except (ImportError, OSError) as error:
         raise DiffdetError(f"TensorRT cannot be loaded ({first_line(error)}); install it again") from error
-    if not rtx and tuple(map(int, found.module.__version__.split(".")[:2])) < OLDEST:
-        raise DiffdetError(f"{found.name} is too old; install TensorRT 10.3 or later")
-    return found
+    if not rtx and trt.version < _OLDEST_VERSION:
+        raise DiffdetError(f"{trt.name} is too old; install TensorRT 10.3 or later")
+    return trt
 
 
 def obstacle() -> str | None:
-    """Why the back end cannot run on this machine, with the remedy; None if it can."""
+    """Return why the `tensorrt` back end cannot run on this machine, with the remedy, or None if it can."""
     gpu = driver.first_gpu()
     if not gpu:
         return "the tensorrt back end needs an NVIDIA GPU, and none was found; use onnxruntime"

@@ -1,4 +1,4 @@
-"""Engines as a cache: `.engine` files, and a record of what they were built from and for."""
+"""The cache of built engines: `.engine` files, and a JSON file that says what they were built from and for."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from filelock import FileLock
 
 from ....data.files import write_bytes, write_json
+from ....errors import plural
 from ....geometry.resize import padded
 from ...bundle import Bundle, Variant, digest, read_checked
 from ...checks import probe
@@ -19,82 +20,94 @@ from ...settings import boxes_for
 from ..interface import Shape
 from .library import OLDEST_GPU_OF_PORTABLE_ENGINES, library
 
-Plan: TypeAlias = tuple[str | Pooling, ...]
-"""The names of engines, and the launches of our kernels between them, in order."""
+Pipeline: TypeAlias = tuple[str | Pooling, ...]
+"""What runs for one graph, in order: engines, by their names, and the launches of RoIAlign between them."""
 
 
 class Profile(NamedTuple):
-    """The largest inputs that an engine takes. Memory follows these limits."""
+    """The largest inputs that an engine accepts. Its memory grows with these limits."""
 
     batch: int
     boxes: int
-    size: int
+    size: int  # the longest side of the canvas, in pixels
 
     @classmethod
     def of(cls, bundle: Bundle, batch: int = 1, boxes: int | None = None, size: int | None = None) -> "Profile":
-        """The bundle's defaults where nothing is given, and always room for the probe."""
+        """Return these limits, or the bundle's defaults where none is given. The probe image always fits."""
         if boxes:
             bundle.manifest.check_boxes(boxes)
         side = padded(size or bundle.manifest.resize.long_side)
-        return cls(batch, boxes or boxes_for(bundle.manifest, (side, side)), side).fitting(probe.SHAPE)
+        return cls(batch, boxes or boxes_for(bundle.manifest, (side, side)), side).extended_to(probe.SHAPE)
 
-    def holds(self, shape: Shape) -> bool:
-        return self.fitting(shape) == self
+    def covers(self, shape: Shape) -> bool:
+        """Return whether `shape` is within these limits."""
+        return self.extended_to(shape) == self
 
-    def fitting(self, shape: Shape) -> "Profile":
-        """The smallest profile that holds this one and `shape`."""
+    def extended_to(self, shape: Shape) -> "Profile":
+        """Return the smallest profile that covers both this one and `shape`."""
         return Profile(
-            max(self.batch, shape.batch), max(self.boxes, shape.boxes), max(self.size, shape.height, shape.width)
+            batch=max(self.batch, shape.batch),
+            boxes=max(self.boxes, shape.boxes),
+            size=max(self.size, shape.height, shape.width),
         )
 
 
-@dataclass(frozen=True)
-class Record:
-    """The fields up to `profile` are the cache's key."""
+def _pipeline_from_json(parts: list[Any]) -> Pipeline:
+    return tuple(part if isinstance(part, str) else Pooling.from_json(part) for part in parts)
 
-    graphs: str  # a hash of both, and of what calibration changed in them
+
+@dataclass(frozen=True)
+class EngineMetadata:
+    """The content of the JSON file beside a set of engines. The fields up to `profile` are the cache's key."""
+
+    graphs: str  # a hash of both graphs, and of what calibration changed in them
     precision: str
-    tensorrt: str
-    route: str  # by which pooling runs
-    plugin: str | None  # the library's version, on the route through it
-    gpu: str | None  # None for TensorRT-RTX engines built without one
+    tensorrt: str  # its edition and version
+    route: str  # how RoIAlign runs: PLUGIN, KERNEL or STANDARD
+    plugin: str | None  # the plugin library's version, if the route is PLUGIN
+    gpu: str | None  # None for TensorRT-RTX engines that were built without a GPU
     profile: Profile
-    head: Plan = ()  # one step
-    fused_head: Plan = ()  # the same with the fused kernel, if it takes this model
-    files: dict[str, str] = field(default_factory=dict)  # the name and SHA-256 of each engine or kernel's weights
-    checked_on: dict[str, bool] = field(default_factory=dict)  # GPUs that passed the probe; true where fusing won
+    head: Pipeline = ()  # one DDIM step
+    fused_head: Pipeline = ()  # the same with the fused kernel; empty if that does not support the model
+    files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each engine and weights file, by name
+    # The GPUs on which the engines passed the probe, each with whether the fused head is the one to use there.
+    checked_on: dict[str, bool] = field(default_factory=dict)
 
     @classmethod
-    def wanted(cls, bundle: Bundle, precision: str, profile: Profile, route: str | None) -> "Record":
-        """The key of the engines that this machine would build, by default through the plugin if it has one."""
+    def for_this_machine(cls, bundle: Bundle, precision: str, profile: Profile, route: str | None) -> "EngineMetadata":
+        """Return the key of the engines that would be built here. The default route is the plugin, if it is usable."""
         trt = library()
-        route = route or (PLUGIN if trt.plugin_version else KERNEL)
+        if route is None:
+            route = PLUGIN if trt.plugin_version else KERNEL
         plugin = trt.plugin_version if route == PLUGIN else None
         return cls(Variant(bundle, precision).key, precision, trt.name, route, plugin, driver.gpu_name(), profile)
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Record":
-        plans = {
-            name: tuple(part if isinstance(part, str) else Pooling.from_json(part) for part in fields[name])
-            for name in ("head", "fused_head")
-        }
-        return cls(**{**fields, **plans, "profile": Profile(**fields["profile"])})
+    def from_json(cls, fields: dict[str, Any]) -> "EngineMetadata":
+        return replace(
+            cls(**fields),
+            profile=Profile(**fields["profile"]),
+            head=_pipeline_from_json(fields["head"]),
+            fused_head=_pipeline_from_json(fields["fused_head"]),
+        )
 
     @property
     def stem(self) -> str:
+        """The part of the files' names that stands for the key."""
         key = (self.graphs, self.precision, self.tensorrt, self.route, self.plugin, self.gpu, tuple(self.profile))
         return f"{self.precision}-{digest(repr(key).encode())[:16]}"
 
-    def runs_as(self, wanted: "Record") -> bool:
-        """Whether these engines load here and compute what `wanted` would, whatever their profile."""
-        here, built_for = driver.first_gpu(), self.gpu
-        if built_for is None and here and here.capability >= OLDEST_GPU_OF_PORTABLE_ENGINES:
-            built_for = here.name
+    def is_compatible(self, wanted: "EngineMetadata") -> bool:
+        """Return whether these engines load on this GPU and compute what `wanted` would. Profiles are not compared."""
+        gpu = driver.first_gpu()
+        built_for = self.gpu
+        if built_for is None and gpu and gpu.capability >= OLDEST_GPU_OF_PORTABLE_ENGINES:
+            built_for = gpu.name
         return replace(self, gpu=built_for, profile=wanted.profile).stem == wanted.stem
 
 
-def building(bundle: Bundle) -> AbstractContextManager[object]:
-    """Processes take turns to find, build and load a bundle's engines, so none sees another's half-written set."""
+def build_lock(bundle: Bundle) -> AbstractContextManager[object]:
+    """Return the lock to hold while finding, building or loading engines, so that no process sees half a set."""
     folder = bundle.derived("engines")[0]
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -103,60 +116,75 @@ def building(bundle: Bundle) -> AbstractContextManager[object]:
     return FileLock(folder.resolve() / ".lock", is_singleton=True)
 
 
+def build_command(bundle: Bundle, metadata: EngineMetadata) -> str:
+    """Return the command line that builds the engines that `metadata` describes."""
+    limits = metadata.profile._asdict()
+    if bundle.manifest.learnt_boxes:
+        del limits["boxes"]
+    options = " ".join(f"--max-{name} {limit}" for name, limit in limits.items())
+    return f"{bundle.command('build')} --precision {metadata.precision} {options}"
+
+
 @dataclass(frozen=True)
-class Engines:
+class StoredEngines:
+    """One set of engines on disk: the backbone, and the parts of the head with and without the fused kernel."""
+
     bundle: Bundle
     folder: Path
-    record: Record
+    metadata: EngineMetadata
 
     @classmethod
-    def save(cls, bundle: Bundle, record: Record, plans: dict[str, bytes]) -> "Engines":
-        files = {name: digest(plan) for name, plan in plans.items()}
-        engines = cls(bundle, bundle.derived("engines")[0], replace(record, files=files))
-        for name, plan in plans.items():
-            write_bytes(engines.path(name), plan)
-        engines._write(engines.record)  # last, so a record never names files that are not there yet
+    def save(cls, bundle: Bundle, metadata: EngineMetadata, contents: dict[str, bytes]) -> "StoredEngines":
+        """Write each engine and weights file in `contents`, and then the metadata with their hashes."""
+        hashes = {name: digest(content) for name, content in contents.items()}
+        engines = cls(bundle, bundle.derived("engines")[0], replace(metadata, files=hashes))
+        for name, content in contents.items():
+            write_bytes(engines.path(name), content)
+        engines._write_metadata(engines.metadata)  # last, so that it never names files that are not there yet
         return engines
 
     @classmethod
-    def stored(cls, bundle: Bundle) -> list["Engines"]:
-        found = []
-        for path in (path for folder in bundle.derived("engines") for path in sorted(folder.glob("*.json"))):
-            try:
-                record = Record.from_json(json.loads(path.read_bytes()))
-            except (KeyError, TypeError, ValueError):
-                continue  # a cache entry that cannot be understood is a miss
-            found.append(cls(bundle, path.parent, record))
-        return found
+    def find_all(cls, bundle: Bundle) -> list["StoredEngines"]:
+        """Return every set in the bundle and in the user's cache for it, whether or not it can run here."""
+        sets = []
+        for folder in bundle.derived("engines"):
+            for path in sorted(folder.glob("*.json")):
+                try:
+                    metadata = EngineMetadata.from_json(json.loads(path.read_bytes()))
+                except (KeyError, TypeError, ValueError):
+                    continue  # a cache entry that cannot be understood is a miss
+                sets.append(cls(bundle, folder, metadata))
+        return sets
 
-    def _write(self, record: Record) -> None:
-        write_json(self.folder / f"{record.stem}.json", {**asdict(record), "profile": record.profile._asdict()})
+    def _write_metadata(self, metadata: EngineMetadata) -> None:
+        write_json(self.folder / f"{metadata.stem}.json", {**asdict(metadata), "profile": metadata.profile._asdict()})
 
     def path(self, name: str) -> Path:
-        is_engine = name in ("backbone", *self.record.head, *self.record.fused_head)
-        return self.folder / f"{name}-{self.record.stem}.{'engine' if is_engine else 'weights'}"
-
-    @property
-    def command(self) -> str:
-        """The command that builds these engines again."""
-        profile = self.record.profile._asdict()
-        if self.bundle.manifest.learnt_boxes:
-            del profile["boxes"]
-        limits = " ".join(f"--max-{name} {limit}" for name, limit in profile.items())
-        return f"{self.bundle.command('build')} --precision {self.record.precision} {limits}"
+        """Return the path of an engine, such as "backbone", or of the fused kernel's weights."""
+        is_engine = name in ("backbone", *self.metadata.head, *self.metadata.fused_head)
+        suffix = "engine" if is_engine else "weights"
+        return self.folder / f"{name}-{self.metadata.stem}.{suffix}"
 
     def read(self, name: str) -> bytes:
-        return read_checked(self.path(name), self.record.files.get(name), f"run: {self.command}")
+        """Return a file's content. Raise DiffdetError if it is missing or does not match its hash."""
+        remedy = f"run: {build_command(self.bundle, self.metadata)}"
+        return read_checked(self.path(name), self.metadata.files.get(name), remedy)
 
     def mark_checked(self, gpu_name: str, fused: bool) -> None:
+        """Store that the engines passed the probe on this GPU, and whether to use the fused head there."""
         if os.access(self.folder, os.W_OK):  # otherwise the probe runs at every start
-            self._write(replace(self.record, checked_on={**self.record.checked_on, gpu_name: fused}))
+            checked_on = {**self.metadata.checked_on, gpu_name: fused}
+            self._write_metadata(replace(self.metadata, checked_on=checked_on))
 
     def __str__(self) -> str:
-        record, (batch, boxes, size) = self.record, self.record.profile
-        pooling = f"pooling by {record.route}" + (", between the head's engines" if record.route == KERNEL else "")
-        if record.fused_head:
+        metadata = self.metadata
+        gpu = metadata.gpu or "any RTX GPU from Ampere on"
+        pooling = f"pooling by {metadata.route}"
+        if metadata.route == KERNEL:
+            pooling += ", between the head's engines"
+        if metadata.fused_head:
             pooling += ", with and without the fused kernel (the first run picks the faster)"
-        about = f"{record.tensorrt}, {record.precision}, for {record.gpu or 'any RTX GPU from Ampere on'}; {pooling}"
-        paths = (str(self.path(name)) for name in record.files)
-        return "\n".join([f"{about}; up to batch {batch}, {boxes} boxes, {size} px", *paths])
+        batch, boxes, size = metadata.profile
+        limits = f"up to {plural(batch, 'image')} in a batch, {boxes} boxes and {size} pixels a side"
+        paths = [str(self.path(name)) for name in metadata.files]
+        return "\n".join([f"{metadata.tensorrt}, {metadata.precision}, for {gpu}; {pooling}; {limits}", *paths])
