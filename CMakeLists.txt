@@ -1,7 +1,7 @@
 # Builds libdiffdet_plugins.so: the TensorRT plugin, with the RoIAlign kernel in it.
 # Everywhere else NVRTC compiles the kernels, from the same sources, when they are first used.
-# Beside it go libdiffdet_register.so, by which Triton registers the plugin, and DeepStream's box parser,
-# libdiffdet_deepstream.so. Each is built where its headers are.
+# It also builds libdiffdet_register.so, which Triton loads to register the plugin, and libdiffdet_deepstream.so,
+# which is DeepStream's box parser. Each library is built only if the headers that it needs are found.
 #
 #   TENSORRT_ROOT (variable or environment)    a folder with include/NvInferRuntime.h
 #   DEEPSTREAM_ROOT (variable or environment)  a folder with includes/ or sources/includes/

@@ -23,7 +23,8 @@ struct DiffdetRoiAlign {
   float finest;      // a box leaves the first level when sqrt(w * h) reaches twice this
 };
 
-// All in FP16 at 16-byte addresses. There are at most 64 bins, and the channels (to 256) and `dynamic` (to 64) are 16 n.
+// All in FP16 at 16-byte addresses. There are at most 64 bins, and the channels (to 256) and `dynamic` (to 64) are
+// multiples of 16.
 struct DiffdetFilteredRoiAlign {
   DiffdetRoiAlign pooling;  // its output receives the filtered RoIs
   const void* narrow;       // (boxes of all images, channels, dynamic), without its bias

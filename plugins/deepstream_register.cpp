@@ -12,8 +12,8 @@ namespace {
 __attribute__((constructor)) void register_plugin() {
   Dl_info self;
   if (!dladdr(reinterpret_cast<void*>(&register_plugin), &self)) return;
-  const std::string own_path = self.dli_fname;
-  const std::string plugin = own_path.substr(0, own_path.rfind('/') + 1) + "libdiffdet_plugins.so";
+  const std::string this_library = self.dli_fname;
+  const std::string plugin = this_library.substr(0, this_library.rfind('/') + 1) + "libdiffdet_plugins.so";
   if (access(plugin.c_str(), F_OK) != 0) return;
 
   // By name, since the host may have loaded TensorRT without sharing its symbols.

@@ -11,22 +11,22 @@
 namespace diffdet {
 
 constexpr int kWarpsPerBox = kRoiThreads / 32;
-constexpr int kMostBins = 64, kMostChannels = 256, kMostDynamic = 64;
-constexpr int kRowTiles = kMostBins / kTile;
+constexpr int kMaxBins = 64, kMaxChannels = 256, kMaxDynamic = 64;
+constexpr int kRowTiles = kMaxBins / kTile;
 constexpr int kNarrowChunk = 64, kWidenChunk = kTile;  // rows of each matrix in a chunk
-constexpr int kPacksPerThread = kNarrowChunk * kMostDynamic / kField / kRoiThreads;
+constexpr int kPacksPerThread = kNarrowChunk * kMaxDynamic / kField / kRoiThreads;
 
 // Rows are 32 bytes longer than their values, so that a tile's rows do not all start in one bank.
-constexpr int kWideStride = kMostChannels + 16, kNarrowStride = kMostDynamic + 16;
-constexpr int kWideSumStride = kMostChannels + 8, kNarrowSumStride = kMostDynamic + 8;
+constexpr int kWideStride = kMaxChannels + 16, kNarrowStride = kMaxDynamic + 16;
+constexpr int kWideSumStride = kMaxChannels + 8, kNarrowSumStride = kMaxDynamic + 8;
 
 // The members of a union are used one after the other, with a barrier between them.
 struct alignas(32) FilterMemory {
   union {
-    Half rois[kMostBins * kWideStride];
+    Half rois[kMaxBins * kWideStride];
     struct {
-      float sums[kMostBins * kNarrowSumStride];
-      Half values[kMostBins * kNarrowStride];
+      float sums[kMaxBins * kNarrowSumStride];
+      Half values[kMaxBins * kNarrowStride];
     } hidden;
     float output_sums[kTile * kWideSumStride];
   };
@@ -35,7 +35,7 @@ struct alignas(32) FilterMemory {
     Half chunk[kNarrowChunk * kNarrowStride];
   };
 };
-static_assert(kWidenChunk * kWideStride <= kNarrowChunk * kNarrowStride && kWidenChunk * kMostChannels <= kNarrowChunk * kMostDynamic);
+static_assert(kWidenChunk * kWideStride <= kNarrowChunk * kNarrowStride && kWidenChunk * kMaxChannels <= kNarrowChunk * kMaxDynamic);
 
 // One of a box's matrices, which the block brings into shared memory a chunk of rows at a time.
 struct Matrix {
@@ -87,14 +87,14 @@ DIFFDET_KERNEL __launch_bounds__(kRoiThreads, 2) diffdet_filtered_roi_align(cons
   const DiffdetRoiAlign& pooling = args.pooling;
   const int bins = pooling.bins * pooling.bins, channels = pooling.channels, warp = threadIdx.x / 32;
   const int wide_packs = channels / kField, narrow_packs = args.dynamic / kField, row_tiles = divide_up(bins, kTile);
-  const size_t own = size_t(blockIdx.x) * args.pitch / kField;
+  const size_t box_offset = size_t(blockIdx.x) * args.pitch / kField;
   const Halves* parameters = static_cast<const Halves*>(args.parameters);
   const int matrix_packs = channels * narrow_packs;
   const Halves *narrow_norm = parameters + 2 * matrix_packs, *wide_norm = narrow_norm + 2 * narrow_packs;
 
-  Matrix narrow{static_cast<const Halves*>(args.narrow) + own, parameters, channels, narrow_packs, kNarrowChunk};
+  Matrix narrow{static_cast<const Halves*>(args.narrow) + box_offset, parameters, channels, narrow_packs, kNarrowChunk};
   narrow.fetch(0);
-  if (threadIdx.x == 0) roi = place(pooling, blockIdx.x);
+  if (threadIdx.x == 0) roi = locate_roi(pooling, blockIdx.x);
   for (int first = 0; first < row_tiles * kTile * wide_packs; first += kRoiThreads) {
     const int item = first + threadIdx.x;
     const Halves pooled = pool_items<Half, kField>(pooling, roi, memory.taps, first);  // zeros past the last bin
@@ -115,7 +115,7 @@ DIFFDET_KERNEL __launch_bounds__(kRoiThreads, 2) diffdet_filtered_roi_align(cons
           hidden[i].add_product(left, RightTile(memory.chunk + k * kNarrowStride + column + i * kTile, kNarrowStride));
     }
   }
-  Matrix widen{static_cast<const Halves*>(args.widen) + own, parameters + matrix_packs, args.dynamic, wide_packs, kWidenChunk};
+  Matrix widen{static_cast<const Halves*>(args.widen) + box_offset, parameters + matrix_packs, args.dynamic, wide_packs, kWidenChunk};
   widen.fetch(0);
   __syncthreads();
 #pragma unroll
@@ -130,9 +130,9 @@ DIFFDET_KERNEL __launch_bounds__(kRoiThreads, 2) diffdet_filtered_roi_align(cons
     widen.share(first, memory.chunk, kWideStride);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int own_column = (warp + i * kWarpsPerBox) * kTile;
-      if (own_column >= channels) continue;
-      const RightTile right(memory.chunk + own_column, kWideStride);
+      const int warp_column = (warp + i * kWarpsPerBox) * kTile;
+      if (warp_column >= channels) continue;
+      const RightTile right(memory.chunk + warp_column, kWideStride);
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile)
         if (tile < row_tiles)

@@ -5,7 +5,7 @@ namespace diffdet {
 
 DIFFDET_DEVICE const Halves* halves(const void* data) { return static_cast<const Halves*>(data); }
 
-// A warp to a row.
+// One warp normalises each row.
 DIFFDET_KERNEL diffdet_norm(const DiffdetNorm args) {
   const int packs = args.width / kField, lane = threadIdx.x % 32, row = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
   if (row >= args.rows) return;
@@ -29,12 +29,12 @@ DIFFDET_DEVICE Extent extent(const DiffdetMerge& args) { return {args.width * ar
 DIFFDET_DEVICE void make(const DiffdetMerge& args, int item, int row, int image) {
   const int packs = args.channels / kField;
   const size_t line = size_t(image) * args.height + row;
-  Halves& own = static_cast<Halves*>(args.map)[line * args.width * packs + item];
+  Halves& cell = static_cast<Halves*>(args.map)[line * args.width * packs + item];
   float sum[kField] = {};
-  add(sum, own);
+  add(sum, cell);
   add(sum, halves(args.bias)[item % packs]);
   if (args.coarser) add(sum, halves(args.coarser)[(line / 2 * (args.width / 2) + item / packs / 2) * packs + item % packs]);
-  own = packed<Half>(sum);
+  cell = packed<Half>(sum);
 }
 
 DIFFDET_DEVICE Extent extent(const DiffdetMaxPool& args) { return {args.width / 2 * args.channels / kField, args.height / 2}; }
@@ -44,7 +44,7 @@ DIFFDET_DEVICE void make(const DiffdetMaxPool& args, int item, int row, int imag
   const Halves* cells = halves(args.input) + size_t(image) * args.height * args.width * packs + item % packs;
   float best[kField];
 #pragma unroll
-  for (int i = 0; i < 9; ++i) {  // the padding is a second look at the edge
+  for (int i = 0; i < 9; ++i) {  // the padding repeats the edge, which cannot change a maximum
     const int y = 2 * row + i / 3 - 1, x = 2 * (item / packs) + i % 3 - 1;
     const Halves cell = cells[(size_t(y < 0 ? 0 : y) * args.width + (x < 0 ? 0 : x)) * packs];
 #pragma unroll

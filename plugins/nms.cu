@@ -6,7 +6,7 @@ namespace diffdet {
 
 using Key = unsigned long long;  // the score's bits, then the pair's index reversed: larger is better
 using Word = unsigned;           // one bit for each of 32 candidates
-constexpr int kWide = 1024;      // threads of the kernels that run as one block per job
+constexpr int kNmsThreads = 1024;  // threads of the kernels that run as one block per image or step
 constexpr Word kAll = 0xffffffffu;
 
 struct Detection {
@@ -40,7 +40,7 @@ DIFFDET_DEVICE bool suppresses(const Detection& better, const Detection& worse, 
 }
 
 // Radix select, a byte at a time from the top. Keys are distinct, so exactly enough are taken.
-DIFFDET_KERNEL __launch_bounds__(kWide) diffdet_nms_select(const DiffdetNms args) {
+DIFFDET_KERNEL __launch_bounds__(kNmsThreads) diffdet_nms_select(const DiffdetNms args) {
   __shared__ int histogram[256], wanted, taken;
   __shared__ Key lowest;
   __shared__ bool settled;
@@ -51,23 +51,23 @@ DIFFDET_KERNEL __launch_bounds__(kWide) diffdet_nms_select(const DiffdetNms args
   for (int shift = 56; !settled; shift -= 8) {
     if (threadIdx.x < 256) histogram[threadIdx.x] = 0;
     __syncthreads();
-    for (int pair = first + threadIdx.x; pair < end; pair += kWide) {
+    for (int pair = first + threadIdx.x; pair < end; pair += kNmsThreads) {
       const Key digit = (key_of(scores, pair) ^ lowest) >> shift;
       if (digit < 256) atomicAdd(histogram + digit, 1);
     }
     __syncthreads();
     if (threadIdx.x < 32) {  // each lane takes eight digits, the highest first
       const int top = 255 - 8 * threadIdx.x, need = wanted;
-      int own = 0;
-      for (int i = 0; i < 8; ++i) own += histogram[top - i];
-      int through = own;
+      int lane_count = 0;
+      for (int i = 0; i < 8; ++i) lane_count += histogram[top - i];
+      int prefix_count = lane_count;
       for (int step = 1; step < 32; step *= 2) {
-        const int before = __shfl_up_sync(kAll, through, step);
-        if (threadIdx.x >= step) through += before;
+        const int before = __shfl_up_sync(kAll, prefix_count, step);
+        if (threadIdx.x >= step) prefix_count += before;
       }
       __syncwarp();
-      int left = need - (through - own), digit = top;
-      if (left > 0 && left <= own) {
+      int left = need - (prefix_count - lane_count), digit = top;
+      if (left > 0 && left <= lane_count) {
         while (histogram[digit] < left) left -= histogram[digit--];
         lowest |= Key(digit) << shift, wanted = left, settled = histogram[digit] == left;
       }
@@ -75,20 +75,20 @@ DIFFDET_KERNEL __launch_bounds__(kWide) diffdet_nms_select(const DiffdetNms args
     __syncthreads();
   }
   Key* keys = args.keys + size_t(blockIdx.y) * candidates(args) + blockIdx.x * args.boxes_per_step;
-  for (int pair = first + threadIdx.x; pair < end; pair += kWide)
+  for (int pair = first + threadIdx.x; pair < end; pair += kNmsThreads)
     if (const Key key = key_of(scores, pair); key >= lowest) keys[atomicAdd(&taken, 1)] = key;
 }
 
-// A warp to a candidate, whose place is the number of better keys.
+// One warp ranks each candidate, by counting the better keys.
 DIFFDET_KERNEL diffdet_nms_sort(const DiffdetNms args) {
   const int count = candidates(args), index = blockIdx.x * blockDim.y + threadIdx.y;
   if (index >= count) return;
   const Key* keys = args.keys + size_t(blockIdx.y) * count;
   const Key key = keys[index];
-  int place = 0;
-  for (int other = threadIdx.x; other < count; other += 32) place += keys[other] > key;
-  for (int step = 16; step; step /= 2) place += __shfl_down_sync(kAll, place, step);
-  if (threadIdx.x == 0) detections_of(args, blockIdx.y)[place] = unpack(args, blockIdx.y, key);
+  int rank = 0;
+  for (int other = threadIdx.x; other < count; other += 32) rank += keys[other] > key;
+  for (int step = 16; step; step /= 2) rank += __shfl_down_sync(kAll, rank, step);
+  if (threadIdx.x == 0) detections_of(args, blockIdx.y)[rank] = unpack(args, blockIdx.y, key);
 }
 
 // Bit j of masks[word][row] says whether candidate 32 * word + j is better than `row` and would
@@ -104,18 +104,18 @@ DIFFDET_KERNEL diffdet_nms_compare(const DiffdetNms args) {
 
 // Greedy suppression is the one fixed point of "a row lives unless a better living row beats it".
 // A block iterates to it for 1024 rows at a time, which takes as many rounds as the longest chain.
-DIFFDET_KERNEL __launch_bounds__(kWide) diffdet_nms_sweep(const DiffdetNms args) {
+DIFFDET_KERNEL __launch_bounds__(kNmsThreads) diffdet_nms_sweep(const DiffdetNms args) {
   __shared__ Word alive[DIFFDET_MAX_CANDIDATES / 32];
   const int count = candidates(args);
   const Word* masks = args.masks + size_t(blockIdx.x) * words(args) * count;
-  for (int first = 0; first < count; first += kWide) {
+  for (int first = 0; first < count; first += kNmsThreads) {
     const int row = first + threadIdx.x, first_word = first / 32;
     const bool leader = threadIdx.x % 32 == 0;
-    Word beaten = row >= count, rivals[kWide / 32];
+    Word beaten = row >= count, rivals[kNmsThreads / 32];
     if (row < count)
       for (int word = 0; word < first_word; ++word) beaten |= masks[size_t(word) * count + row] & alive[word];
 #pragma unroll
-    for (int i = 0; i < kWide / 32; ++i)
+    for (int i = 0; i < kNmsThreads / 32; ++i)
       rivals[i] = row < count && i <= threadIdx.x / 32 ? masks[size_t(first_word + i) * count + row] : 0;
     bool lives = !beaten, changed;
     do {
@@ -124,7 +124,7 @@ DIFFDET_KERNEL __launch_bounds__(kWide) diffdet_nms_sweep(const DiffdetNms args)
       __syncthreads();
       Word now = beaten;
 #pragma unroll
-      for (int i = 0; i < kWide / 32; ++i) now |= rivals[i] & alive[first_word + i];
+      for (int i = 0; i < kNmsThreads / 32; ++i) now |= rivals[i] & alive[first_word + i];
       changed = lives != !now;
       lives = !now;
     } while (__syncthreads_or(changed));

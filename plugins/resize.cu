@@ -1,7 +1,7 @@
 // Bilinear resizing of 8-bit images, in the fixed-point arithmetic of OpenCV or of Pillow.
 //
 // A model has seen one library's rounding, and a grey level's difference moves its boxes. Both libraries
-// place their weights in FP64, which an Orin runs at 1/64 of the rate. So one launch tabulates the weights
+// compute their weights in FP64, which an Orin runs at 1/64 of the rate. So one launch tabulates the weights
 // of each column and row, and the launch over the pixels needs only integers.
 #include "common.cuh"
 
@@ -68,7 +68,7 @@ DIFFDET_DEVICE int average(const DiffdetResize& args, Span& cols, Span& rows, in
   return limit(down >> 22, 0, 255);
 }
 
-// A thread to each column and row. An image that keeps its size needs no table.
+// One thread tabulates each column or row. An image that keeps its size needs no table.
 DIFFDET_KERNEL diffdet_resize_table(const DiffdetResize args) {
   const int entry = blockIdx.x * blockDim.x + threadIdx.x;
   if (entry >= args.width + args.height) return;
@@ -81,7 +81,7 @@ DIFFDET_KERNEL diffdet_resize_table(const DiffdetResize args) {
     weigh_pair(span_at(args, entry), index, from, to, column);
 }
 
-// A thread to each pixel of the canvas. The grid is (blocks along a row, rows).
+// One thread writes each pixel of the canvas. The grid is (blocks along a row, rows).
 DIFFDET_KERNEL diffdet_resize(const DiffdetResize args) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y;
   if (x >= args.canvas_width) return;

@@ -23,7 +23,7 @@ struct alignas(16) Taps {
   float weight[4];
 };
 
-DIFFDET_DEVICE Roi place(const DiffdetRoiAlign& args, int index) {
+DIFFDET_DEVICE Roi locate_roi(const DiffdetRoiAlign& args, int index) {
   const Box box = reinterpret_cast<const Box*>(args.boxes)[index];
   const float scale = sqrtf(box.w * box.h) / args.finest + 1e-6f;
   DiffdetLevel level = args.levels[0];
@@ -110,7 +110,7 @@ DIFFDET_DEVICE Pack<T, N> pool_items(const DiffdetRoiAlign& args, const Roi& roi
   const int first_bin = first_item / packs;
   const int bin_count = (min(first_item + int(blockDim.x), items) - 1) / packs - first_bin + 1;
   const int tile = blockDim.x / bin_count;  // samples per bin that fit at once
-  const Taps* own = taps + (item / packs - first_bin);
+  const Taps* bin_taps = taps + (item / packs - first_bin);
   const auto* column = static_cast<const Pack<T, N>*>(roi.data) + roi.first_cell * packs + item % packs;
   const int samples = roi.samples();
   for (int start = 0; start < samples; start += tile) {
@@ -121,7 +121,7 @@ DIFFDET_DEVICE Pack<T, N> pool_items(const DiffdetRoiAlign& args, const Roi& roi
     __syncthreads();
     if (item < items) {
 #pragma unroll 2
-      for (int i = 0; i < count; ++i) accumulate(sum, own[i * bin_count], column, packs);
+      for (int i = 0; i < count; ++i) accumulate(sum, bin_taps[i * bin_count], column, packs);
     }
   }
   return finish<T>(sum, args.orientations, roi.angle);

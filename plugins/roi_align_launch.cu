@@ -49,7 +49,7 @@ const char* launch_filtered_roi_align(const DiffdetFilteredRoiAlign& args, cudaS
   if (const char* failure = invalid(pooling)) return failure;
   const uintptr_t addresses = uintptr_t(args.narrow) | uintptr_t(args.widen) | uintptr_t(args.parameters);
   if (!pooling.half || !has_fields(pooling) || addresses % 16) return "the filter needs FP16 at 16-byte addresses";
-  const bool fits = pooling.bins * pooling.bins <= kMostBins && pooling.channels <= kMostChannels && args.dynamic <= kMostDynamic;
+  const bool fits = pooling.bins * pooling.bins <= kMaxBins && pooling.channels <= kMaxChannels && args.dynamic <= kMaxDynamic;
   if (!fits || pooling.channels % kTile || args.dynamic % kTile) return "the filter does not take a stage of this size";
   if (pooling.batch == 0 || pooling.boxes_per_image == 0) return nullptr;
   const LaunchSizes sizes = launch_sizes(args);

@@ -57,10 +57,10 @@ struct Settings {
   const char* read(const PluginField& given) {
     if (!given.name || !given.data) return "a field has no name or no data";
     if (!std::strcmp(given.name, "strides")) levels = std::clamp<int32_t>(given.length, 1, DIFFDET_MAX_LEVELS);
-    for (const PluginField& own : fields()) {
-      if (std::strcmp(given.name, own.name)) continue;
-      if (given.type != own.type || given.length != own.length) return "a field has the wrong type or length";
-      std::memcpy(const_cast<void*>(own.data), given.data, 4 * own.length);
+    for (const PluginField& field : fields()) {
+      if (std::strcmp(given.name, field.name)) continue;
+      if (given.type != field.type || given.length != field.length) return "a field has the wrong type or length";
+      std::memcpy(const_cast<void*>(field.data), given.data, 4 * field.length);
       return nullptr;
     }
     return "a field is unknown";

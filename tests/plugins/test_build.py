@@ -109,7 +109,8 @@ def test_the_real_registry_loads_the_plugin(plugin_build):
 def test_a_jetsons_architecture_comes_from_its_device_tree(tmp_path, monkeypatch, chip, architecture):
     needs(shutil.which("nvcc"), "nvcc")
     monkeypatch.delenv("CUDAARCHS", raising=False)
-    (tree := tmp_path / "compatible").write_bytes(f"nvidia,p3767-0005\0nvidia,{chip}\0".encode())
+    tree = tmp_path / "compatible"
+    tree.write_bytes(f"nvidia,p3767-0005\0nvidia,{chip}\0".encode())
     report = run("cmake", "-S", SOURCE, "-B", tmp_path / "build", f"-DDIFFDET_DEVICE_TREE={tree}")
     assert f"CUDA architectures: {architecture}\n" in report
 
@@ -117,7 +118,8 @@ def test_a_jetsons_architecture_comes_from_its_device_tree(tmp_path, monkeypatch
 @pytest.mark.slow
 @pytest.mark.parametrize("source", sorted(SOURCE.glob("plugins/roi_align_*.c*")), ids=lambda path: path.name)
 def test_sources_compile_for_aarch64(tmp_path, source):
-    if not (compiler := shutil.which("aarch64-linux-gnu-g++")) or not ROOTS:
+    compiler = shutil.which("aarch64-linux-gnu-g++")
+    if not compiler or not ROOTS:
         pytest.skip("needs aarch64-linux-gnu-g++, and TensorRT's headers in TENSORRT_ROOT")
     flags = ["-std=c++17", "-arch=sm_87", f"-I{ROOTS[0]}/include", "-ccbin", compiler]
     run("nvcc", *flags, "-target-dir", "x86_64-linux", "-c", source, "-o", tmp_path / "out.o")

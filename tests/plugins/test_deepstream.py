@@ -117,7 +117,8 @@ def test_without_the_field_for_an_angle_objects_are_upright_hulls(built, tmp_pat
 @pytest.mark.parametrize("library", ["libdiffdet_deepstream.so", "libdiffdet_register.so"])
 def test_loading_the_library_registers_the_plugin_beside_it(built, tmp_path, library):
     folder, tensorrt = built
-    if not (lean := find_spec("tensorrt_lean_libs")):
+    lean = find_spec("tensorrt_lean_libs")
+    if not lean:
         pytest.skip("needs tensorrt-lean")
     run("cmake", "--build", folder, "--target", "diffdet_plugins")
     major = re.search(r"MAJOR\w* (\d+)", (tensorrt / "include/NvInferVersion.h").read_text())[1]
@@ -129,7 +130,8 @@ def test_loading_the_library_registers_the_plugin_beside_it(built, tmp_path, lib
 def test_the_example_compiles_and_tells_right_outputs_from_wrong(root, tmp_path):
     if root is None or not shutil.which("nvcc"):
         pytest.skip("needs nvcc, and TensorRT's headers in TENSORRT_ROOT")
-    (source := tmp_path / "comparison.cpp").write_text(COMPARISON)
+    source = tmp_path / "comparison.cpp"
+    source.write_text(COMPARISON)
     # The example's own `main` needs a GPU. It is compiled, and the linker drops it.
     flags = ["-std=c++17", "-Xcompiler=-Wall,-Wextra,-Werror,-ffunction-sections", "-Xlinker=--gc-sections"]
     run("nvcc", *flags, "-isystem", root / "include", "-I", SOURCE / "examples", source, "-o", tmp_path / "comparison")
