@@ -1,7 +1,7 @@
-"""`make gpu-check`: time the headline jobs, then run every GPU test, each part by itself.
+"""`make gpu-check`: time the headline jobs and run every GPU test, each part in a separate process.
 
 It needs no network, data, compiler or installation: it runs the package from this tree, and NVRTC compiles the
-kernels. Name parts to run only those.
+kernels. The arguments name the parts to run. Without any, all of them run.
 """
 
 import os
@@ -16,7 +16,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / "build" / "gpu-check"
 OUT = Path(os.environ.get("OUT", HOME))
-SECONDS = 570
+TOTAL_SECONDS = 570
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-s", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu"]
 BENCH = [sys.executable, "-m", "diffdet", "bench", "--seconds", "1"]
@@ -28,7 +28,7 @@ CAN_EXPORT = HAS_TENSORRT and bool(find_spec("onnxsim"))
 
 
 class Group(NamedTuple):
-    """Parts that run side by side, for at most `seconds`. A command of None cannot run here."""
+    """Parts that run side by side, for at most `seconds`. A command is None if a library for it is missing."""
 
     seconds: int
     parts: dict[str, list[str] | None]
@@ -68,6 +68,7 @@ def link_package(site):
 
 
 def start(name, command):
+    """Start a part, with its output in a log file. Return its process, or None if it cannot run here."""
     if not command or not shutil.which(command[0]):
         return None
     path = os.pathsep.join(filter(None, [str(HOME / "site"), os.environ.get("PYTHONPATH")]))
@@ -79,6 +80,7 @@ def start(name, command):
 
 
 def finish(process, deadline):
+    """Wait for a part until `deadline`, and return its verdict."""
     if process is None:
         return "skipped: a tool that it needs is not installed"
     try:
@@ -89,13 +91,15 @@ def finish(process, deadline):
 
 
 def main(wanted):
+    """Run the `wanted` parts, or all of them. Return what `sys.exit` takes: a message, or whether any failed."""
     if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
         return "gpu-check needs an NVIDIA GPU, and none was found"
     names = [name for group in GROUPS for name in group.parts]
-    if unknown := set(wanted) - set(names):
+    unknown = set(wanted) - set(names)
+    if unknown:
         return f"there is no part {min(unknown)}; choose from {', '.join(names)}"
     link_package(HOME / "site")
-    verdicts, logs, end = [], [], time.monotonic() + SECONDS
+    verdicts, logs, end = [], [], time.monotonic() + TOTAL_SECONDS
     for group in GROUPS:
         began = time.monotonic()
         deadline = end if wanted else min(end, began + group.seconds)

@@ -1,4 +1,4 @@
-"""This reads the whole GPU's memory, so `make gpu-check` runs it alone."""
+"""Leaks of GPU memory. The driver counts every process's memory, so `make gpu-check` runs this file alone."""
 
 import pytest
 from diffdet import Detector
@@ -13,13 +13,14 @@ pytestmark = pytest.mark.gpu
 def test_opening_and_closing_leaks_no_gpu_memory(backend):
     if "fp16" not in runnable()[backend]:
         pytest.skip(f"the back end {backend} cannot run here")
-    scene, witness = radar_scene(256, 384)[0], Detector(None, backend, "fp16")
+    scene = radar_scene(256, 384)[0]
+    long_lived = Detector(None, backend, "fp16")  # gives the context in which the driver is asked
 
     def memory_after(cycles):
         for _ in range(cycles):
             with Detector(None, backend, "fp16") as detector:
                 detector(scene)
-        with witness.sampler.turn():
+        with long_lived.sampler.turn():
             return driver.memory_in_use()
 
     before = memory_after(3)
