@@ -26,7 +26,7 @@ __all__ = [
     "Video",
     "geometry",
 ]
-_HOMES = {
+_MODULE_OF = {
     "Detection": ".data.results",
     "Detections": ".data.results",
     "Detector": ".engine.detector",
@@ -39,10 +39,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name at its first use, so that `import diffdet` stays quick."""
     if name == "geometry":
         return importlib.import_module(".geometry", __name__)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version(__name__)
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(_MODULE_OF[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

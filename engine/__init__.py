@@ -2,6 +2,6 @@
 
 BACKENDS = ("tensorrt", "torch", "onnxruntime", "openvino", "simulator")
 ENGINE_PRECISIONS = ("fp32", "fp16", "int8")
-"""Those of a TensorRT engine."""
+"""The precisions at which a TensorRT engine can be built."""
 PRECISIONS = (*ENGINE_PRECISIONS, "bf16")
 ENSEMBLES = ("all", "last")

@@ -10,34 +10,36 @@ import os
 import threading
 import weakref
 
-_locks: "weakref.WeakKeyDictionary[object, threading.RLock]" = weakref.WeakKeyDictionary()
-_held: list["threading.RLock"] = []
-_registry = threading.RLock()
+_runtime_locks: "weakref.WeakKeyDictionary[object, threading.RLock]" = weakref.WeakKeyDictionary()
+_held_during_fork: list["threading.RLock"] = []
+_registry_lock = threading.RLock()
 
 
 def guard(owner: object, lock: "threading.RLock") -> None:
-    """`owner` holds a runtime, which is used only under `lock`."""
-    with _registry:
-        _locks[owner] = lock
+    """Make every fork wait for `lock`, under which `owner` uses its runtime, and keep children from freeing it."""
+    with _registry_lock:
+        _runtime_locks[owner] = lock
 
 
-def _before() -> None:
-    _registry.acquire()
-    _held.extend([_registry, *_locks.values()])
-    for lock in _held[1:]:
+def _acquire_all() -> None:
+    _registry_lock.acquire()
+    _held_during_fork.append(_registry_lock)
+    for lock in list(_runtime_locks.values()):
         lock.acquire()
+        _held_during_fork.append(lock)
 
 
-def _after() -> None:
-    while _held:
-        _held.pop().release()
+def _release_all() -> None:
+    while _held_during_fork:
+        _held_during_fork.pop().release()
 
 
 def _after_in_child() -> None:
-    for owner in list(_locks):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # a list of them would be freed when Python exits
-    _after()
+    for owner in list(_runtime_locks):
+        # Leak a reference. Keeping the owners in a list would not do, since Python frees that when it exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    _release_all()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)
+    os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_after_in_child)

@@ -17,12 +17,14 @@ from .postprocess import suppress
 from .settings import Settings
 
 Head: TypeAlias = Callable[[Features, Tensor, Tensor, Tensor, bool], Step]
+"""One DDIM step, with the arguments of `Graphs.head`."""
 
 
 def denoise(head: Head, features: Features, noise: Tensor, coefficients: Tensor) -> Iterator[Step]:
-    """The sampling loop of every back end. Nothing here waits for a device, so a GPU can capture it.
+    """Yield the head's outputs at each DDIM step. This is the sampling loop of every back end.
 
-    noise (steps + 1, batch, n, ...), coefficients (steps, 4).
+    `noise` is (steps + 1, batch, n, ...) and `coefficients` is (steps, 4). Nothing here waits for a device, so a GPU
+    can capture the loop as a CUDA graph.
     """
     state = noise[0]
     steps = coefficients.shape[0]
@@ -34,25 +36,34 @@ def denoise(head: Head, features: Features, noise: Tensor, coefficients: Tensor)
 
 @dataclass(frozen=True)
 class Job:
-    """RGB images that share one canvas, and how to sample them."""
+    """One batch for the model: RGB images that share a canvas, and the settings to sample them with.
 
-    images: Sequence[Any]  # all arrays, or all GpuImages
+    The canvas is the backbone's input: the size of an image after it has been resized and padded.
+    """
+
+    images: Sequence[Any]  # either all NumPy arrays or all `GpuImage`s
     settings: Settings
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.images), *self.settings.manifest.resize.canvas(self.images[0].shape), self.settings.boxes)
+        height, width = self.settings.manifest.resize.canvas(self.images[0].shape)
+        return Shape(len(self.images), height, width, self.settings.boxes)
 
     @property
     def sizes(self) -> np.ndarray:
-        """(batch, 2): each image's height and width after resizing."""
+        """Each image's height and width after resizing and before padding, shaped (batch, 2)."""
         return np.array([self.settings.manifest.resize.extent(image.shape) for image in self.images], np.float32)
 
     def pixels(self, into: np.ndarray | None = None) -> np.ndarray:
-        """(batch, H, W, 3). The padding is left as it is, since the backbone masks it."""
+        """Resize the images onto their canvases, (batch, H, W, 3) uint8, which are new unless `into` is given.
+
+        The padding in `into` is left as it is, since the backbone masks it.
+        """
         if not isinstance(self.images[0], np.ndarray):
             raise DiffdetError("GPU images need a GPU back end with diffdet's kernels; see 'diffdet doctor'")
-        into = np.zeros((*self.shape[:3], 3), np.uint8) if into is None else into
+        if into is None:
+            shape = self.shape
+            into = np.zeros((shape.batch, shape.height, shape.width, 3), np.uint8)
         for canvas, image in zip(into, self.images, strict=True):
             resized = resize(image, self.settings.manifest.resize)
             canvas[: resized.shape[0], : resized.shape[1]] = resized
@@ -60,8 +71,10 @@ class Job:
 
 
 class Pending(Protocol):
+    """A job that has been started, and may still be running on a device."""
+
     def wait(self) -> list[np.ndarray]:
-        """Each image's rows after NMS, as `postprocess` describes them. Call it once."""
+        """Wait for the job and return each image's rows after NMS (see `postprocess`). Call it only once."""
 
 
 class Finished(NamedTuple):
@@ -74,7 +87,7 @@ class Finished(NamedTuple):
 
 
 class Run(Protocol):
-    """One job, stage by stage, in this order. Call each stage inside its sampler's `turn()`."""
+    """One job, taken through its stages in the order below. Call each stage inside the sampler's `turn()`."""
 
     def load(self) -> None:
         """Resize the images onto the back end's canvases."""
@@ -89,10 +102,10 @@ class Run(Protocol):
         """Take one DDIM step."""
 
     def suppress(self, settings: Settings) -> list[np.ndarray]:
-        """Each image's rows from the steps so far. `settings` may pool fewer steps than those given to `begin`."""
+        """Return each image's rows after NMS on the steps so far. `settings` may pool fewer than `begin`'s."""
 
     def wait(self) -> None:
-        """Wait for the stages so far, as timing them needs."""
+        """Wait until the device has finished the stages so far, so that they can be timed."""
 
 
 class HostRun:
@@ -102,7 +115,8 @@ class HostRun:
         self._job, self._graphs = job, graphs
 
     def load(self) -> None:
-        self._image, self._size = self._graphs.put(self._job.pixels()), self._graphs.put(self._job.sizes)
+        self._image = self._graphs.put(self._job.pixels())
+        self._size = self._graphs.put(self._job.sizes)
 
     def encode(self) -> None:
         self._features = {**self._graphs.backbone(self._image, self._size), "size": self._size}
@@ -121,28 +135,30 @@ class HostRun:
     def suppress(self, settings: Settings) -> list[np.ndarray]:
         boxes = np.stack(self._boxes[-settings.pooled_steps :], 1)
         scores = np.stack(self._scores[-settings.pooled_steps :], 1)
-        return [suppress(*image, settings) for image in zip(boxes, scores, strict=True)]
+        return [suppress(boxes[image], scores[image], settings) for image in range(len(boxes))]
 
     def wait(self) -> None:
         self._graphs.get(self._size)
 
 
 class Sampler:
-    """Runs jobs on a back end, for one thread at a time. `cuda.sampler` does the same with captured frames."""
+    """Runs jobs on a back end, for one thread at a time. `cuda.sampler` has a subclass that replays CUDA graphs."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._lock, self._closed, self._process = threading.RLock(), False, os.getpid()
+        self._lock = threading.RLock()
+        self._closed = False
+        self._pid = os.getpid()
         forking.guard(self, self._lock)
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this process was forked from the one that opened it, and so has none of its threads."""
-        return self._process != os.getpid() and not self._closed
+        """Whether this process was forked from the one that opened the sampler, and so lacks its threads."""
+        return self._pid != os.getpid() and not self._closed
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Wait for other threads, and make the back end's device current."""
+        """Hold the sampler's lock, so that no other thread uses it, and make the back end's device current."""
         if self.is_inherited:
             raise DiffdetError("this work was begun before the process was forked; call the detector again")
         with self._lock:
@@ -152,7 +168,8 @@ class Sampler:
                 yield
 
     def close(self) -> None:
-        if self._process != os.getpid():
+        """Release the back end. A forked child only marks it closed, since freeing it there could hang."""
+        if self._pid != os.getpid():
             self._closed = True
             return
         with self._lock:
@@ -164,18 +181,18 @@ class Sampler:
         self.backend.close()
 
     def open(self, job: Job) -> Run:
-        """Call it inside `turn()`."""
+        """Return a run of the job, with no stage done yet. Call it inside `turn()`."""
         return HostRun(job, self.backend.graphs(job.shape))
 
     def encoded(self, job: Job) -> Run:
-        """A run whose backbone has been enqueued. Call it inside `turn()`."""
+        """Return a run whose images are loaded and whose backbone is enqueued. Call it inside `turn()`."""
         run = self.open(job)
         run.load()
         run.encode()
         return run
 
     def start(self, job: Job) -> Pending:
-        """Begin a whole job: the backbone, every step and NMS."""
+        """Start a whole job: the backbone, every step and NMS. This class also finishes it before returning."""
         with self.turn():
             run = self.encoded(job)
             run.begin(job.settings)
@@ -184,7 +201,7 @@ class Sampler:
             return Finished(run.suppress(job.settings))
 
     def steps(self, job: Job) -> Iterator[list[np.ndarray]]:
-        """Yield each image's rows after every step. A step runs only when it is asked for."""
+        """Yield each image's rows after every step. A step runs only when the caller asks for its result."""
         with self.turn():
             run = self.encoded(job)
             run.begin(job.settings)

@@ -1,4 +1,4 @@
-"""From what callers pass to images, which are decoded ahead of their turn."""
+"""Turns what callers pass as an image into pixels, and decodes files ahead while the model runs."""
 
 import os
 from collections import deque
@@ -17,11 +17,12 @@ from ..errors import DiffdetError
 from .cuda.images import CudaArray, GpuImage
 
 Source: TypeAlias = str | os.PathLike[str] | np.ndarray | Scene | CudaArray
-_READERS = min(8, os.cpu_count() or 1)
-_READ_AHEAD_PIXELS = 20_000_000  # a larger image is decoded only when its turn comes
+_READER_THREADS = min(8, os.cpu_count() or 1)
+_READ_AHEAD_PIXELS = 20_000_000  # a larger image is decoded only when it is about to run
 
 
 def load(source: Source, read_options: ReadOptions) -> Pixels | GpuImage:
+    """Return a source as 8-bit RGB: an array, a `GpuImage`, or for a large file a `Scene` that is read on demand."""
     if isinstance(source, np.ndarray):
         return as_rgb(source, read_options)
     if isinstance(source, str) and is_address(source):
@@ -37,16 +38,16 @@ def load(source: Source, read_options: ReadOptions) -> Pixels | GpuImage:
 
 
 def _is_one_image(sources: object) -> bool:
-    """An array of four axes is a run of images. With fewer, its rows would each be taken for one."""
+    """Return whether `sources` is a single image, whose rows would be mistaken for images if it were iterated."""
     if isinstance(sources, np.ndarray):
-        return sources.ndim < 4 and sources.dtype.kind not in "OU"  # those hold images or paths
+        return sources.ndim < 4 and sources.dtype.kind not in "OU"  # arrays of objects or strings hold images or paths
     if hasattr(sources, "__cuda_array_interface__"):
         return len(sources.__cuda_array_interface__["shape"]) < 4
     return isinstance(sources, str | os.PathLike | Scene)
 
 
 def read_ahead(sources: Iterable[Source], read_options: ReadOptions) -> Iterator[Pixels | GpuImage | DiffdetError]:
-    """Each source's image or error, in order. A few files are decoded in threads while the model runs."""
+    """Yield each source's image or error, in order. A few files are decoded in threads while the model runs."""
     if _is_one_image(sources):
         raise DiffdetError(
             "stream takes several images, not one; pass [image], or list(stack) for a stack of grey ones"
@@ -54,23 +55,27 @@ def read_ahead(sources: Iterable[Source], read_options: ReadOptions) -> Iterator
     return _read_ahead(sources, read_options)
 
 
-def _read_ahead(sources: Iterable[Source], read_options: ReadOptions) -> Iterator[Pixels | GpuImage | DiffdetError]:
-    def attempt(source: Source) -> Pixels | GpuImage | DiffdetError:
-        try:
-            return load(source, read_options)
-        except DiffdetError as error:
-            return error
+def _load_or_error(source: Source, read_options: ReadOptions) -> Pixels | GpuImage | DiffdetError:
+    try:
+        return load(source, read_options)
+    except DiffdetError as error:
+        return error
 
-    with ThreadPoolExecutor(_READERS) as pool:
+
+def _read_ahead(sources: Iterable[Source], read_options: ReadOptions) -> Iterator[Pixels | GpuImage | DiffdetError]:
+    """Do the work of `read_ahead`, which is not a generator itself so that it refuses bad input at once."""
+    with ThreadPoolExecutor(_READER_THREADS) as pool:
         waiting: deque[Future[Pixels | GpuImage | DiffdetError]] = deque()
         for source in sources:
             if isinstance(source, str | os.PathLike):
-                waiting.append(pool.submit(attempt, source))
-                if len(waiting) > _READERS:
+                waiting.append(pool.submit(_load_or_error, source, read_options))
+                if len(waiting) > _READER_THREADS:
                     yield waiting.popleft().result()
                 continue
             while waiting:
                 yield waiting.popleft().result()
-            yield attempt(source.copy() if isinstance(source, np.ndarray) else source)  # a camera may refill its buffer
+            if isinstance(source, np.ndarray):
+                source = source.copy()  # a camera may refill its buffer before this image has run
+            yield _load_or_error(source, read_options)
         while waiting:
             yield waiting.popleft().result()

@@ -1,4 +1,4 @@
-"""From a video's frames to their results."""
+"""The ways in which `Detector.watch` takes a video's frames to their results."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 
 
 def one_by_one(runner: TileRunner, frames: "Iterable[Frame]") -> Iterator[FrameResult]:
-    """For a live source, where overlapping would hold each result back until the next frame has come."""
+    """Finish each frame before reading the next. On a live source, pipelining would delay results by a frame."""
     for frame in frames:
-        (found,) = runner.detect_one(frame.pixels)
-        yield FrameResult(frame, found, runner.variants[0].steps)
+        (detections,) = runner.detect_one(frame.pixels)
+        yield FrameResult(frame, detections, runner.variants[0].steps)
 
 
-def overlapped(runner: TileRunner, frames: "Iterable[Frame]", name: str) -> Iterator[FrameResult]:
-    """The next frames are decoded and sent while the last ones run."""
+def pipelined(runner: TileRunner, frames: "Iterable[Frame]", name: str) -> Iterator[FrameResult]:
+    """Decode and upload the next frames while the current ones run. `name` is the video's, for errors."""
     waiting: deque[Frame] = deque()
 
     def pixels() -> Iterator[np.ndarray]:
@@ -32,18 +32,21 @@ def overlapped(runner: TileRunner, frames: "Iterable[Frame]", name: str) -> Iter
             waiting.append(frame)
             yield frame.pixels
 
-    for _, found in runner.detect(pixels()):
+    for _, result in runner.detect(pixels()):
         frame = waiting.popleft()
-        if isinstance(found, DiffdetError):
-            raise DiffdetError(f"{name}, frame {frame.number}: {found}") from found
-        yield FrameResult(frame, found[0], runner.variants[0].steps)
+        if isinstance(result, DiffdetError):
+            raise DiffdetError(f"{name}, frame {frame.number}: {result}") from result
+        yield FrameResult(frame, result[0], runner.variants[0].steps)
 
 
-def in_time(deadline: Deadline, frames: "Iterable[Frame]") -> Iterator[FrameResult]:
+def within_deadline(deadline: Deadline, frames: "Iterable[Frame]") -> Iterator[FrameResult]:
+    """Give each frame as many steps as the deadline allows."""
     for frame in frames:
-        yield FrameResult(frame, *deadline.detect(frame.pixels))
+        detections, steps, late = deadline.detect(frame.pixels)
+        yield FrameResult(frame, detections, steps, late)
 
 
 def tracked(tracker: "Tracker", results: Iterable[FrameResult]) -> Iterator[FrameResult]:
+    """Pass each frame's detections through the tracker, which gives them their ids."""
     for result in results:
         yield result._replace(detections=tracker.update(result.detections, result.frame.pixels, result.frame.time))

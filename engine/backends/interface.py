@@ -1,4 +1,4 @@
-"""What a back end is: it runs the two graphs, and nothing else."""
+"""The interface of a back end. It runs the backbone and the head, and leaves the sampling loop to `sampling`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
@@ -10,9 +10,9 @@ import numpy as np
 from ..cuda.device import Device
 
 Tensor: TypeAlias = Any
-"""A back end's own: a NumPy array, a PyTorch tensor or a `Buffer`."""
+"""A tensor of whichever type the back end uses: a NumPy array, a PyTorch tensor or a `cuda.device.Buffer`."""
 Features: TypeAlias = Mapping[str, Tensor]
-"""The backbone's outputs, and "size"."""
+"""What the head reads of an image, by name: the backbone's outputs, and the backbone's input "size"."""
 
 
 class Shape(NamedTuple):
@@ -42,14 +42,17 @@ class Graphs(Protocol):
         """Wait for a tensor and return it on the host."""
 
     def backbone(self, image: Tensor, size: Tensor) -> Mapping[str, Tensor]:
-        """image (batch, H, W, 3) uint8, and size (batch, 2): each image's height and width before padding."""
+        """Return the feature maps by name, and for ReDiffDet the conditional boxes.
+
+        `image` is (batch, H, W, 3) uint8. `size` is (batch, 2): each image's height and width before padding.
+        """
 
     def head(self, features: Features, state: Tensor, noise: Tensor, coefficients: Tensor, final: bool) -> Step:
-        """One DDIM step. After the `final` one nothing reads the next state, so a back end may skip it."""
+        """Take one DDIM step. Nothing reads the next state of the `final` step, so a back end may skip it."""
 
 
 class Backend(ABC):
-    """Call it only inside `active()`, from one thread at a time."""
+    """A runtime with a model loaded. Call it only inside `active()`, and from one thread at a time."""
 
     precision = "fp32"
     device = "CPU"
@@ -62,10 +65,10 @@ class Backend(ABC):
 
     @abstractmethod
     def graphs(self, shape: Shape) -> Graphs:
-        """The graphs for this batch and canvas, and for any number of boxes within `limits(shape)`."""
+        """Return the graphs for this batch and canvas, and for any number of boxes within `limits(shape)`."""
 
     def limits(self, shape: Shape) -> Hashable:
-        """What the graphs were built for. It changes when a back end must load larger ones to take `shape`."""
+        """Return the limits that the graphs for `shape` were built with. They change if larger graphs are loaded."""
         return None
 
     def active(self) -> AbstractContextManager[object]:

@@ -1,4 +1,4 @@
-"""The graphs on a CPU, through OpenVINO, which is faster once it has compiled a shape, and brings BF16."""
+"""Runs the graphs on a CPU with OpenVINO, which has BF16 and is faster once it has compiled a shape."""
 
 import functools
 import importlib
@@ -17,16 +17,16 @@ from ..graphs.editing import parse
 from ..graphs.openvino import input_dimensions, lower_backbone, lower_head
 from .interface import Step
 from .onnxruntime import OnnxRuntimeBackend, Session, check_inputs, thread_limit
-from .table import Arrays, HostGraph, Table
+from .table import Arrays, FeatureTable, HostGraph
 
 _TELEMETRY = "openvino_telemetry"
-# Each compiled shape holds its own copy of the weights.
+# Each compiled shape holds a copy of the weights, so only as many shapes are kept as fit into these bytes.
 _KEPT_BYTES, _FEWEST_KEPT, _MOST_KEPT = 256 << 20, 3, 16
 
 
 @functools.cache
 def library() -> ModuleType:
-    """Import OpenVINO only through this.
+    """Import and return OpenVINO, without its telemetry. Never import it in another way.
 
     Its import sends an event to Google Analytics, unless its telemetry package cannot be imported. Then it binds a
     stub that does nothing, for the rest of the process.
@@ -47,7 +47,7 @@ def _core() -> Any:
 
 
 def has_bf16() -> bool:
-    """Whether this CPU multiplies in BF16 itself. Every one that does also has VNNI."""
+    """Return whether this CPU multiplies in BF16 natively. Every CPU that does also has VNNI."""
     return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
@@ -68,14 +68,15 @@ class Compiled:
             "INFERENCE_NUM_THREADS": thread_limit(),
             "ENABLE_CPU_PINNING": False,  # several processes would all choose the same cores
         }
-        self._most = min(max(_KEPT_BYTES // len(graph), _FEWEST_KEPT), _MOST_KEPT)
-        self._requests: dict[tuple[tuple[int, ...], ...], Any] = {}  # the latest last
+        self._max_shapes = min(max(_KEPT_BYTES // len(graph), _FEWEST_KEPT), _MOST_KEPT)
+        self._requests: dict[tuple[tuple[int, ...], ...], Any] = {}  # by input shapes, the most recently used last
 
     def _request(self, inputs: Arrays) -> Any:
+        """Return the inference request for these inputs' shapes, compiling the graph if they are new."""
         shapes = tuple(array.shape for array in inputs.values())
         request = self._requests.pop(shapes, None)
         if request is None:
-            if len(self._requests) == self._most:
+            if len(self._requests) == self._max_shapes:
                 del self._requests[next(iter(self._requests))]
             model = self._model.clone()
             model.reshape({name: list(array.shape) for name, array in inputs.items()})
@@ -87,52 +88,61 @@ class Compiled:
         return self.into(tensors, {})
 
     def into(self, tensors: Arrays, arrays: Arrays) -> dict[str, np.ndarray]:
-        """Run, and write some of the outputs straight into these `arrays`."""
+        """Run the graph, and write the outputs that `arrays` names straight into those arrays."""
         inputs = {name: tensors[name] for name in self._inputs}
         request = self._request(inputs)
         for name, array in arrays.items():
             request.set_tensor(name, library().Tensor(array, shared_memory=True))
         results = request.infer(inputs, share_inputs=True, share_outputs=True)
-        others = {name: results[name] for name in self._outputs if name not in arrays}
-        return {**arrays, **{name: own if self._share_outputs else own.copy() for name, own in others.items()}}
+        outputs = dict(arrays)
+        for name in self._outputs:
+            if name not in arrays:
+                outputs[name] = results[name] if self._share_outputs else results[name].copy()
+        return outputs
 
 
-def _chained(pieces: Sequence[HostGraph]) -> HostGraph:
-    def head(inputs: Arrays) -> dict[str, np.ndarray]:
+class _PiecewiseHead:
+    """A head that was cut into pieces, each of which may read the inputs and the outputs of earlier pieces."""
+
+    def __init__(self, pieces: Sequence[HostGraph]) -> None:
+        self._pieces = pieces
+
+    def __call__(self, inputs: Arrays) -> dict[str, np.ndarray]:
         tensors = dict(inputs)
-        for piece in pieces:
+        for piece in self._pieces:
             tensors |= piece(tensors)
         return {name: tensors[name] for name in Step._fields}
 
-    return head
-
 
 def stored_graphs(variant: Variant) -> dict[str, bytes]:
-    """OpenVINO is faster on TensorRT's Q/DQ nodes, but without VNNI their 8-bit weights could saturate its sums."""
+    """Return the bundle's graphs that OpenVINO starts from.
+
+    In INT8 it is faster on TensorRT's Q/DQ nodes, but without VNNI their 8-bit weights could saturate its sums.
+    """
     return variant.graphs(cpu=not has_bf16())
 
 
 def open_openvino(bundle: Bundle, precision: str) -> OnnxRuntimeBackend:
-    """The first time that a model meets this CPU and this OpenVINO, it must pass the probe."""
+    """Open a bundle on OpenVINO. It must pass the probe once for each CPU and version of OpenVINO."""
     if precision == "bf16" and not has_bf16():
         raise DiffdetError("this CPU has no bf16; use fp32 or int8")
     variant = Variant(bundle, "fp32" if precision == "bf16" else precision)
     graphs = stored_graphs(variant)
     inputs = {name: input_dimensions(parse(graph)) for name, graph in graphs.items()}
-    for name, own in inputs.items():
-        check_inputs(name, own)
-    table = Table(inputs["head"])
+    for name in graphs:
+        check_inputs(name, inputs[name])
     backbone = Compiled(lower_backbone(graphs["backbone"], precision))
     pieces: list[HostGraph] = [
         Session(piece.graph) if piece.is_pooling else Compiled(piece.graph)
         for piece in lower_head(graphs["head"], precision)
     ]
-    backend = OnnxRuntimeBackend(table.writer(backbone.into), table.reader(_chained(pieces)), precision)
+    table = FeatureTable(inputs["head"], backbone.into, _PiecewiseHead(pieces))
+    backend = OnnxRuntimeBackend(table.run_backbone, table.run_head, precision)
 
     def check() -> bytes:
         probe.check(backend, bundle.read(PROBE), precision, f"{precision} OpenVINO", variant.probe_errors)
         return b"passed"
 
-    about = [variant.key, precision, library().__version__, _core().get_property("CPU", "FULL_DEVICE_NAME")]
-    cached(f"openvino-probes/{digest(repr(about).encode())}", check)
+    cache_key = [variant.key, precision, library().__version__, _core().get_property("CPU", "FULL_DEVICE_NAME")]
+    cached(f"openvino-probes/{digest(repr(cache_key).encode())}", check)
     return backend

@@ -3,7 +3,7 @@
 import logging
 from contextlib import ExitStack
 
-from ...errors import EXTRAS, DiffdetError, install_command, installed, require
+from ...errors import DiffdetError, install_command, installed, missing_modules, require
 from .. import BACKENDS, ENGINE_PRECISIONS, PRECISIONS
 from ..bundle import Bundle, Variant
 from ..cuda import driver
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def _has_torch() -> bool:
-    return all(map(installed, EXTRAS["torch"]))
+    return not missing_modules("torch")
 
 
 def _torch_has_gpu() -> bool:
@@ -25,6 +25,7 @@ def _torch_has_gpu() -> bool:
 
 
 def best_backend() -> str:
+    """Return "tensorrt" if it can run, then "torch" if PyTorch has a GPU, and otherwise "onnxruntime"."""
     if not driver.first_gpu():
         return "onnxruntime"
     obstacle = tensorrt.obstacle()
@@ -37,7 +38,7 @@ def best_backend() -> str:
 
 
 def default_backend(bundle: Bundle) -> str:
-    """The best back end that can run this bundle."""
+    """Return the best back end that can run this bundle."""
     if bundle.manifest.has_graphs:
         return best_backend()
     log.info("using the back end torch, since the model has not been exported")
@@ -45,9 +46,14 @@ def default_backend(bundle: Bundle) -> str:
 
 
 def runnable() -> dict[str, tuple[str, ...]]:
-    """The precisions that each back end can run here."""
-    offered: dict[str, tuple[str, ...]] = {"onnxruntime": ("fp32", "int8"), "openvino": (), "torch": (), "tensorrt": ()}
-    offered["simulator"] = ("fp16", "int8")
+    """Return the precisions that each back end can run on this machine."""
+    offered: dict[str, tuple[str, ...]] = {
+        "onnxruntime": ("fp32", "int8"),
+        "openvino": (),
+        "torch": (),
+        "tensorrt": (),
+        "simulator": ("fp16", "int8"),
+    }
     if installed("openvino"):
         from .openvino import has_bf16
 
@@ -60,6 +66,7 @@ def runnable() -> dict[str, tuple[str, ...]]:
 
 
 def _open_torch(bundle: Bundle, precision: str | None) -> Backend:
+    """Open the PyTorch model: on the GPU if there is one, where it must pass the probe, or else on the CPU."""
     require("the torch back end", "torch")
     from ...models.inference import prepare
     from .torch import TorchBackend
@@ -76,7 +83,7 @@ def _open_torch(bundle: Bundle, precision: str | None) -> Backend:
         return TorchBackend(prepare(model, "cpu", "fp32"))
     precision = precision or "fp16"
     if any(Variant(bundle, precision).fp32_tensors.values()):
-        raise DiffdetError("parts of this model overflow FP16, and torch cannot spare them; use tensorrt, or fp32")
+        raise DiffdetError("parts of this model overflow FP16, which only tensorrt avoids; use tensorrt, or fp32")
     backend = TorchBackend(prepare(model, "cuda", precision))
     if obstacle := driver.why_no_kernels(gpu):
         log.warning("running PyTorch's own operators, which is slower, since %s", obstacle)
@@ -91,7 +98,7 @@ def _open_torch(bundle: Bundle, precision: str | None) -> Backend:
 
 
 def open_backend(bundle: Bundle, name: str, precision: str | None) -> Backend:
-    """With no `precision`, a GPU runs FP16 and a CPU FP32."""
+    """Load a bundle on the back end of this name. With no `precision`, a GPU runs FP16 and a CPU FP32."""
     if name not in BACKENDS:
         raise DiffdetError(f"there is no back end {name!r}; choose from {', '.join(BACKENDS)}")
     if precision not in (None, *PRECISIONS):

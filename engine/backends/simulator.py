@@ -1,6 +1,6 @@
-"""TensorRT's own FP16 and INT8 graphs on a CPU, for their accuracy and not their speed.
+"""Runs TensorRT's FP16 and INT8 graphs on a CPU, to show their accuracy and not their speed.
 
-An engine fuses nodes, so it rounds less often than this does. Some of its kernels also add up in FP16,
+An engine fuses nodes, so it rounds less often than this does. Some of its kernels also accumulate in FP16,
 which this does not show.
 """
 
@@ -16,7 +16,7 @@ from .onnxruntime import OnnxRuntimeBackend
 def simulate(
     graphs: Mapping[str, bytes], precision: str, fp32_tensors: Mapping[str, Collection[str]]
 ) -> OnnxRuntimeBackend:
-    """From the stored backbone and head, and the tensors in each that stay in FP32."""
+    """Return a back end that rounds as an engine would, given the stored graphs and their FP32 tensors."""
     models = at_precision(graphs, precision, fp32_tensors)
     for model in models.values():
         round_each_node(model)

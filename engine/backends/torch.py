@@ -1,4 +1,4 @@
-"""The PyTorch modules: operator by operator, or on a GPU with our kernels, where they can be captured."""
+"""Runs the PyTorch modules: with PyTorch's operators, or on a GPU with our kernels, which allow CUDA graphs."""
 
 import threading
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from ..checks import probe
 from ..cuda import tuning
 from .interface import Backend, Features, Graphs, Shape, Step
 
-_CUDNN_FLAGS = threading.Lock()  # they belong to the process, so all detectors take turns to set them
+_CUDNN_FLAGS = threading.Lock()  # cuDNN's flags are global, so only one detector at a time may set them
 
 
 class TorchBackend(Backend):
@@ -40,12 +40,13 @@ class TorchBackend(Backend):
         self.fused = fuse_filters(self._model, fused)
 
     def check(self, bundle: Bundle) -> None:
-        """Refuse a GPU that fails the probe. Then take the fused kernel if it passes too, and won its timing here."""
+        """Refuse a GPU that fails the probe. Then use the fused kernel if it passes too and is faster here."""
         self._probe(bundle)
         if not self.cuda or not tuning.fusing_is_allowed() or not fuse_filters(self._model, True):
             return
         key = repr((bundle.manifest.files[WEIGHTS], self.device, torch.__version__))
-        self._use_fused(cached(f"fused/{digest(key.encode())[:16]}", lambda: self._try_fused(bundle)) == b"faster")
+        verdict = cached(f"fused/{digest(key.encode())[:16]}", lambda: self._try_fused(bundle))
+        self._use_fused(verdict == b"faster")
         if self.fused:
             self._probe(bundle)
 
@@ -53,6 +54,8 @@ class TorchBackend(Backend):
         probe.check(self, bundle.read(PROBE), self.precision, f"{self.precision} PyTorch on {self.device}")
 
     def _try_fused(self, bundle: Bundle) -> bytes:
+        """Time a frame with and without the fused kernel, and return the verdict as the cache stores it."""
+
         def milliseconds(fused: bool) -> float:
             assert self.cuda
             self._use_fused(fused)

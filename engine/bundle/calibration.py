@@ -17,25 +17,28 @@ _FP32_KEY = "wide"  # the record's name for `fp32_tensors`
 
 
 def int8_file(graph: str, cpu: bool) -> str:
+    """Return the name of a graph's INT8 file, with Q/DQ nodes placed for a CPU or for TensorRT."""
     return f"{graph}.int8{'-cpu' if cpu else ''}.onnx"
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The record in `calibration.json`: what calibration measured and decided, and the hashes of its graphs."""
+
     graphs: str  # the hash of the graphs that it was made from
-    method: str
-    images: int  # that gave the ranges
-    held_out: int  # that measured the loss
-    loss: float  # in percent; see `checks.detections`
-    kept: list[str]  # blocks in floating point
-    int8_share: float  # of the multiply-accumulates
-    fp32_tensors: dict[str, list[str]]  # by graph, the tensors that need FP32
-    probe_errors: dict[str, float]  # of the simulated INT8 engines
+    method: str  # how the ranges were chosen
+    images: int  # the number of images or tiles that gave the ranges
+    held_out: int  # the number of others, on which the loss was measured
+    loss: float  # the percentage of detections that INT8 changes beyond chance; see `checks.detections`
+    kept: list[str]  # the blocks that stay in floating point
+    int8_share: float  # the fraction of the multiply-accumulates that run in INT8
+    fp32_tensors: dict[str, list[str]]  # for each graph, the tensors that could overflow FP16
+    probe_errors: dict[str, float]  # each output's error on the probe, in the simulated INT8 engines
     files: dict[str, str] = field(default_factory=dict)  # name to SHA-256
 
     @staticmethod
     def folder_for(bundle: Bundle) -> Path:
-        """Where a new one goes. Ask before the work, as this refuses a place that would fail."""
+        """Return the folder for a new calibration. Call it before the work: it raises if writing would fail."""
         folder = bundle.derived(FOLDER)[0]
         if folder.exists() and not (folder / RECORD).is_file():
             raise DiffdetError(f"{folder} is in the way, and is not a calibration; move it")
@@ -56,7 +59,7 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Variant:
-    """A bundle at one precision."""
+    """A bundle at one precision: the graphs and the calibration that this precision uses."""
 
     bundle: Bundle
     precision: str
@@ -67,52 +70,61 @@ class Variant:
 
     @property
     def folder(self) -> Path | None:
-        """Of the calibration, if there is one."""
-        return next((folder for folder in self.bundle.derived(FOLDER) if (folder / RECORD).is_file()), None)
+        """The folder of the bundle's calibration, or None if it has none."""
+        for folder in self.bundle.derived(FOLDER):
+            if (folder / RECORD).is_file():
+                return folder
+        return None
 
     @functools.cached_property
     def calibration(self) -> Calibration | None:
-        """FP32 uses none, FP16 any that there is, and INT8 needs one."""
-        if self.precision == "fp32" or not (folder := self.folder):
+        """The calibration that applies. FP32 uses none, FP16 uses one if there is one, and INT8 needs one."""
+        if self.precision == "fp32":
+            return None
+        folder = self.folder
+        if folder is None:
             if self.precision == "int8":
                 raise DiffdetError(f"int8 needs a calibration, and {self.bundle.path} has none; {self._remedy}")
             return None
         try:
             fields = json.loads((folder / RECORD).read_bytes())
-            if (version := fields.pop("format")) != FORMAT:
+            version = fields.pop("format")
+            if version != FORMAT:
                 raise DiffdetError(f"{folder} has calibration format {version}; upgrade diffdet to read it")
             fields["fp32_tensors"] = fields.pop(_FP32_KEY)
-            found = Calibration(**fields)
+            calibration = Calibration(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DiffdetError(f"{folder / RECORD} is damaged ({first_line(error)}); {self._remedy}") from error
-        if found.graphs != self.bundle.manifest.graphs:
+        if calibration.graphs != self.bundle.manifest.graphs:
             raise DiffdetError(f"{folder} was made for other graphs; {self._remedy}")
-        if self.precision == "int8" and not found.int8_share:
+        if self.precision == "int8" and not calibration.int8_share:
             raise DiffdetError(f"calibration found no block that is safe in INT8; {self._remedy} --tolerance PERCENT")
-        return found
+        return calibration
 
     def graph(self, name: str, cpu: bool = False) -> bytes:
-        """In FP32; for INT8, with Q/DQ nodes placed for TensorRT or for the `cpu`."""
+        """Return a serialised graph in FP32. For INT8 it has Q/DQ nodes, placed for TensorRT or for the `cpu`."""
         if self.precision != "int8" or not (self.calibration and self.folder):
             return self.bundle.read(GRAPHS[name])
         file = int8_file(name, cpu)
         return read_checked(self.folder / file, self.calibration.files.get(file), self._remedy)
 
     def graphs(self, cpu: bool = False) -> dict[str, bytes]:
+        """Return the backbone and the head by name, each as `graph` gives it."""
         return {name: self.graph(name, cpu) for name in GRAPHS}
 
     @property
     def fp32_tensors(self) -> dict[str, list[str]]:
-        """By graph, the tensors that would overflow FP16."""
+        """For each graph, the tensors that stay in FP32 because they could overflow FP16."""
         stored = self.calibration.fp32_tensors if self.calibration else {}
         return {name: stored.get(name, []) for name in GRAPHS}
 
     @property
     def probe_errors(self) -> dict[str, float]:
+        """The errors on the probe that calibration expects of INT8, by output; empty for other precisions."""
         return self.calibration.probe_errors if self.precision == "int8" and self.calibration else {}
 
     @property
     def key(self) -> str:
-        """Changes whenever what is computed does."""
+        """A hash for caching what is built from this variant. It changes whenever the computation does."""
         files = self.calibration.files if self.precision == "int8" and self.calibration else {}
         return digest(json.dumps([self.bundle.manifest.graphs, files, list(self.fp32_tensors.values())]).encode())

@@ -19,27 +19,28 @@ MAX_STEPS, MAX_BOXES, MAX_SIDE = 100, 10_000, 8192
 
 
 def digest(content: bytes) -> str:
+    """Return the SHA-256 of `content` in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """All that the runner knows of a model."""
+    """All that the runner needs to know about a model, beside its graphs. docs/bundle.md describes each field."""
 
     family: str
     classes: tuple[str, ...]
     resize: Resize
-    state_shape: tuple[int, ...]  # of one box
-    timesteps: int  # of the cosine schedule; 0 for a model that makes one pass
-    steps: int  # the default
-    boxes: int  # the default
-    nms: float
+    state_shape: tuple[int, ...]  # the shape of one box's diffusion state
+    timesteps: int  # the length of the cosine schedule; 0 for a model that makes one pass
+    steps: int  # the default number of DDIM steps
+    boxes: int  # the default number of boxes
+    nms: float  # the default IoU threshold
     joint_top: bool  # NMS takes the best pairs of all steps together, not of each step
-    clip: str  # to the image: "none", "corners" of upright boxes, or the "fields" cx, cy, w and h
+    clip: str  # what is clipped to the image: "none", the "corners" of upright boxes, or the "fields" cx, cy, w and h
     files: dict[str, str]  # name to SHA-256
-    ensemble: str = "all"  # the default
+    ensemble: str = "all"  # whether NMS gets "all" steps or the "last", by default
     precisions: dict[str, str] = field(default_factory=dict)  # the default on each back end that has one saved
-    score: float = 0.3  # the default threshold
+    score: float = 0.3  # the default score threshold
     cross_class_nms: float | None = None  # above this IoU a detection also suppresses a weaker one of another class
     fixed_boxes: bool = False  # a user chose `boxes`, so it does not follow the image
     upright: bool = False  # the model predicts no angles
@@ -57,7 +58,7 @@ class Manifest:
 
     @property
     def graphs(self) -> str:
-        """One hash of both graphs, by which all that is derived from them is keyed; without graphs, of the weights."""
+        """One hash of both graphs, which keys all that is derived from them. Without graphs, the weights' hash."""
         if not self.has_graphs:
             return self.files.get(WEIGHTS, "")
         return digest("".join(self.files[name] for name in GRAPHS.values()).encode())
@@ -75,15 +76,17 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        """Read and check the manifest in a bundle's folder, in this format or an earlier one."""
         try:
             fields = _migrated(json.loads(read_bytes(folder / MANIFEST)), folder)
             for name in ("classes", "state_shape"):
                 if not isinstance(fields[name], list):
                     raise ValueError(f"'{name}' must be a list")
                 fields[name] = tuple(fields[name])
-            if fields["clip"] == "corners":  # which is all that formats 1 and 2 say of an upright model
+            if fields["clip"] == "corners":  # in formats 1 and 2, this is the only sign of an upright model
                 fields["upright"] = True
-            manifest = cls(**{**fields, "resize": Resize(**fields["resize"])})
+            fields["resize"] = Resize(**fields["resize"])
+            manifest = cls(**fields)
             _check(manifest)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
@@ -92,6 +95,7 @@ class Manifest:
 
 
 def _migrated(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return a stored manifest's fields as the current format has them. Fields that it lacks get their defaults."""
     version = fields.pop("format")
     if version == 1:  # only `report --save-default` saved a precision, and it chose the boxes with it
         return {"fixed_boxes": bool(fields.get("precisions")), **fields}
@@ -104,7 +108,7 @@ def _is_whole(value: object, low: int, high: int) -> bool:
     return type(value) is int and low <= value <= high
 
 
-def _is_share(value: object) -> bool:
+def _in_0_to_1(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value <= 1
 
 
@@ -113,8 +117,8 @@ def _are_flags(*values: object) -> bool:
 
 
 def _check(manifest: Manifest) -> None:
-    """People edit the manifest to rename classes or change defaults. Raise ValueError for the first bad field."""
-    rule, classes = manifest.resize, manifest.classes
+    """Raise ValueError for the first bad field. People edit manifests to rename classes or change defaults."""
+    rule, classes, cross_class = manifest.resize, manifest.classes, manifest.cross_class_nms
     sides_fit = _is_whole(rule.long_side, 1, MAX_SIDE) and _is_whole(rule.short_side, 1, MAX_SIDE)
     tile_fits = _is_whole(rule.tile, 0, 0) or _is_whole(rule.tile, 64, MAX_SIDE)
     precisions_exist = all(key in BACKENDS and value in PRECISIONS for key, value in manifest.precisions.items())
@@ -126,9 +130,9 @@ def _check(manifest: Manifest) -> None:
         ("timesteps", _is_whole(manifest.timesteps, 0, TIMESTEPS), f"a whole number up to {TIMESTEPS}"),
         ("steps", _is_whole(manifest.steps, 1, MAX_STEPS), f"a whole number from 1 to {MAX_STEPS}"),
         ("boxes", _is_whole(manifest.boxes, 1, MAX_BOXES), f"a whole number from 1 to {MAX_BOXES}"),
-        ("nms", _is_share(manifest.nms), "from 0 to 1"),
-        ("score", _is_share(manifest.score), "from 0 to 1"),
-        ("cross_class_nms", manifest.cross_class_nms is None or _is_share(manifest.cross_class_nms), "null, or 0 to 1"),
+        ("nms", _in_0_to_1(manifest.nms), "from 0 to 1"),
+        ("score", _in_0_to_1(manifest.score), "from 0 to 1"),
+        ("cross_class_nms", cross_class is None or _in_0_to_1(cross_class), "null, or 0 to 1"),
         ("joint_top", _are_flags(manifest.joint_top), "true or false"),
         ("fixed_boxes", _are_flags(manifest.fixed_boxes), "true or false"),
         ("upright", _are_flags(manifest.upright), "true or false"),

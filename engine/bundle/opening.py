@@ -1,4 +1,4 @@
-"""From whatever a caller names as a model to a bundle."""
+"""Opens whatever a caller names as a model, as a bundle."""
 
 import os
 from pathlib import Path

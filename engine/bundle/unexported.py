@@ -16,11 +16,11 @@ from .folder import Bundle
 from .manifest import PROBE, WEIGHTS, Manifest, digest
 
 _CLIPPING = {DIFFUSIONDET: "corners", DIFFUSIONDET_MMDET: "corners", DIFFUSIONDET_O: "fields"}
-_IN_MEMORY = Path("CHECKPOINT")  # stands for the file in the export command, where a model has none
+_IN_MEMORY = Path("CHECKPOINT")  # the placeholder that messages show for a model that has no file
 
 
 def describe(model: Model) -> Manifest:
-    """The model's manifest, which lists no files yet."""
+    """Return the model's manifest, which lists no files yet."""
     spec = model.spec
     return Manifest(
         family=spec.family,
@@ -44,13 +44,13 @@ def describe(model: Model) -> Manifest:
 
 @torch.no_grad()
 def record_probe(model: Model) -> bytes:
-    """The probe's file, for an FP32 model in eval mode."""
+    """Return the content of the probe's file, for an FP32 model in eval mode."""
     return probe.record(TorchBackend(model), describe(model))
 
 
 @dataclass(frozen=True)
 class UnexportedBundle(Bundle):
-    """It has no graphs, so only the torch back end runs it. Nothing is read from its `path` or written there."""
+    """A bundle without graphs, which only the torch back end runs. Its `path` is never read or written."""
 
     original: Model = field(repr=False, compare=False)
 
@@ -72,7 +72,7 @@ class UnexportedBundle(Bundle):
         return copy.deepcopy(self.original)
 
     def read(self, name: str) -> bytes:
-        """The probe, which is recorded only when a GPU has to be checked."""
+        """Record the probe, which only a GPU's check asks for. Any other file needs an export."""
         if name != PROBE:
             raise self.needs_export(self.path, f"reading {name}")
         return record_probe(self.original)

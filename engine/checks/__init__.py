@@ -1,1 +1,1 @@
-"""Whether a back end computes what FP32 does: one comparison of tensors, one of detections, and the probe."""
+"""Checks that a back end computes what FP32 does, by its tensors, by its detections and on a recorded probe."""

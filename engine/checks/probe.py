@@ -1,4 +1,4 @@
-"""FP32 results for one small image, by which any back end can be checked without a reference runtime.
+"""The probe: recorded FP32 results for one small image, which check a back end without a reference runtime.
 
 The head starts from the recorded conditional boxes, because a rounding error can swap two of them and so hand
 each the other's noise.
@@ -17,18 +17,22 @@ from ..bundle import Manifest
 from .tensors import CONDITIONS, Tolerance, error, graph_of, outputs
 
 SHAPE = Shape(batch=1, height=256, width=256, boxes=64)
-_SAMPLED = 4096  # values kept of each feature map
+_VALUES_PER_MAP = 4096  # only an even sample of each feature map is recorded, to keep the file small
 
-TOLERANCES = {"fp32": Tolerance(1e-3, 0.01, 0.02, 0.02), "fp16": Tolerance(0.02, 0.15, 0.25, 0.15)}
-TOLERANCES["bf16"] = Tolerance(0.05, 0.15, 0.25, 0.15)
-TOLERANCES["int8"] = TOLERANCES["fp16"]  # beyond twice the errors that calibration simulated
+TOLERANCES = {
+    "fp32": Tolerance(1e-3, 0.01, 0.02, 0.02),
+    "fp16": Tolerance(0.02, 0.15, 0.25, 0.15),
+    "bf16": Tolerance(0.05, 0.15, 0.25, 0.15),
+    "int8": Tolerance(0.02, 0.15, 0.25, 0.15),  # `check` adds twice the errors that calibration simulated
+}
 
 
-def _run(graphs: Graphs, given: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-    conditions = {CONDITIONS: given[CONDITIONS]} if CONDITIONS in given else None
-    for name, values in outputs(graphs, given, conditions):
+def _run(graphs: Graphs, inputs: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each output's name and its values, as the probe records them."""
+    conditions = {CONDITIONS: inputs[CONDITIONS]} if CONDITIONS in inputs else None
+    for name, values in outputs(graphs, inputs, conditions):
         if graph_of(name) == "backbone" and name != CONDITIONS:
-            values = values.ravel()[np.linspace(0, values.size - 1, _SAMPLED).astype(int)]
+            values = values.ravel()[np.linspace(0, values.size - 1, _VALUES_PER_MAP).astype(int)]
         yield name, values
 
 
@@ -37,7 +41,7 @@ def record(graphs: Graphs, manifest: Manifest) -> bytes:
     image, _ = radar_scene(SHAPE.height, SHAPE.width)
     boxes = manifest.boxes if manifest.learnt_boxes else SHAPE.boxes
     state, noise = np.random.default_rng(0).standard_normal((2, 1, boxes, *manifest.state_shape), np.float32)
-    given = {
+    inputs = {
         "image": image[None],
         "size": np.array([[SHAPE.height - 9, SHAPE.width - 20]], np.float32),  # so that masking is checked too
         "state": state,
@@ -45,21 +49,27 @@ def record(graphs: Graphs, manifest: Manifest) -> bytes:
         "coefficients": ddim_coefficients(2)[0],
     }
     file = io.BytesIO()
-    np.savez_compressed(file, **given, **dict(_run(graphs, given)))  # type: ignore[arg-type]
+    np.savez_compressed(file, **inputs, **dict(_run(graphs, inputs)))  # type: ignore[arg-type]
     return file.getvalue()
 
 
 def measure(graphs: Graphs, probe: bytes) -> Iterator[tuple[str, float]]:
-    """Each output's name and its distance from the recorded probe. The head runs only when its first is asked for."""
+    """Yield each output's name and its error against the recorded probe.
+
+    The backbone's outputs come first, and the head runs only if the caller reads on.
+    """
     recorded = dict(np.load(io.BytesIO(probe)))
-    for name, got in _run(graphs, recorded):
-        yield name, error(name, got, recorded.get(name))
+    for name, actual in _run(graphs, recorded):
+        yield name, error(name, actual, recorded.get(name))
 
 
 def check(
     graphs: Graphs, probe: bytes, precision: str, subject: str, expected: Mapping[str, float] | None = None
 ) -> dict[str, float]:
-    """Refuse `graphs` unless they reproduce the recorded probe. Returns each output's error."""
+    """Return each output's error on the probe, or raise `DiffdetError` if one is beyond its tolerance.
+
+    `subject` names the back end in the message. `expected` has the errors that calibration simulated for INT8.
+    """
     errors = {}
     for name, distance in measure(graphs, probe):
         limit = TOLERANCES[precision].of(name) + 2 * (expected or {}).get(name, 0)

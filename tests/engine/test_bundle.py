@@ -25,14 +25,16 @@ def format_1(tmp_path):
     return Path(shutil.copytree(FORMATS / "bundle-1", tmp_path / "bundle"))
 
 
-def found_then(bundle, runtime):
+def recorded_detections(bundle, runtime):
     rows = np.load(FORMATS / "bundle-1-detections.npz")[runtime]
     return Detections(rows[:, :5], rows[:, 5], rows[:, 6].astype(int), Bundle.open(bundle).manifest.classes)
 
 
 def test_format_1_gives_the_detections_that_it_gave(format_1):
     image = np.load(format_1 / "probe.npz")["image"][0]
-    assert_same(Detector(format_1, "onnxruntime", "fp32")(image, boxes=40), found_then(format_1, "onnxruntime fp32"))
+    assert_same(
+        Detector(format_1, "onnxruntime", "fp32")(image, boxes=40), recorded_detections(format_1, "onnxruntime fp32")
+    )
 
 
 def test_its_weights_still_load_in_torch(format_1):
@@ -47,9 +49,9 @@ def test_its_weights_still_load_in_torch(format_1):
 def test_its_calibration_still_serves(format_1, runtime):
     """Rounding differs between CPUs and reorders a random model's boxes, so the scores are compared as a whole."""
     found = Detector(format_1, *runtime.split())(np.load(format_1 / "probe.npz")["image"][0], boxes=40)
-    wanted, shares = found_then(format_1, runtime), [0.25, 0.5, 0.75]
-    assert len(found) == pytest.approx(len(wanted), rel=0.2)
-    np.testing.assert_allclose(np.quantile(found.scores, shares), np.quantile(wanted.scores, shares), atol=0.03)
+    expected, quantiles = recorded_detections(format_1, runtime), [0.25, 0.5, 0.75]
+    assert len(found) == pytest.approx(len(expected), rel=0.2)
+    np.testing.assert_allclose(np.quantile(found.scores, quantiles), np.quantile(expected.scores, quantiles), atol=0.03)
 
 
 def test_its_int8_graphs_are_cut_and_compiled(cli, format_1):

@@ -26,16 +26,18 @@ def detector():
 @pytest.mark.parametrize("tile", [0, 128])
 def test_chosen_classes_are_those_of_the_whole_result(detector, tile):
     options = {"score": 0, "tile": tile, **QUICK}
-    every = detector(SCENE, **options)
-    wanted = every[every.labels != 0]
-    assert len(wanted) < len(every)
-    assert_same(detector(SCENE, classes=[" Person", 2, "3"], **options), wanted)
-    assert_same(next(detector.steps(SCENE, classes="ship", **options)), every[every.labels == 0])
+    all_classes = detector(SCENE, **options)
+    expected = all_classes[all_classes.labels != 0]
+    assert len(expected) < len(all_classes)
+    assert_same(detector(SCENE, classes=[" Person", 2, "3"], **options), expected)
+    assert_same(next(detector.steps(SCENE, classes="ship", **options)), all_classes[all_classes.labels == 0])
 
 
 def test_detections_are_indexed_and_iterated(detector):
     found = detector(SCENE, score=0, **QUICK)
-    assert [(one.name, one.score) for one in found] == list(zip(found.names, found.scores.tolist(), strict=True))
+    assert [(detection.name, detection.score) for detection in found] == list(
+        zip(found.names, found.scores.tolist(), strict=True)
+    )
     np.testing.assert_array_equal(found[-1].corners, found.corners[-1])
     assert [len(found[which]) for which in ([], [2, 0], slice(3), found.scores > 1)] == [0, 2, 3, 0]
     with pytest.raises(IndexError):
@@ -67,11 +69,11 @@ def test_bad_choices_are_named(detector, options, words):
 
 def test_a_scale_gives_what_the_enlarged_image_gives_in_the_original_pixels(detector):
     coarse = cv2.resize(SCENE, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
-    wanted = detector(cv2.resize(coarse, None, fx=2, fy=2))
-    wanted.boxes[:, :4] /= 2
-    assert_same(detector(coarse, scale=2), wanted)
+    expected = detector(cv2.resize(coarse, None, fx=2, fy=2))
+    expected.boxes[:, :4] /= 2
+    assert_same(detector(coarse, scale=2), expected)
     tiled = detector(coarse, scale=2, tile=128, overlap=64)
-    assert (iou(wanted.above(0.7).boxes, tiled.boxes).max(1) > 0.5).all() and len(tiled) <= len(wanted) + 1
+    assert (iou(expected.above(0.7).boxes, tiled.boxes).max(1) > 0.5).all() and len(tiled) <= len(expected) + 1
 
 
 def test_a_scale_shrinks_fine_imagery(detector):
@@ -118,7 +120,7 @@ def test_a_deadline_takes_the_steps_that_fit(detector, clock_double, tmp_path, m
     assert [(result.steps, result.late) for result in results[2:]] == [(steps, late)] * 2
 
 
-def test_a_crowd_with_time_to_spare_is_split_as_ever(detector, shared):
+def test_a_crowd_is_still_split_when_the_deadline_leaves_time(detector, shared):
     image = read_image(shared / "field/crowded/four.png")[:512, :640]
     settings = replace(detector.settings(), manifest=replace(detector.settings().manifest, boxes=30))
     found, steps, late = deadline.Deadline(detector, settings, 1e9).detect(image)

@@ -29,7 +29,8 @@ def test_two_workers_give_the_single_process_result_though_one_is_killed(paths):
 
     with Cluster(2, None, "onnxruntime", None) as cluster:
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        listening = {own.laddr.ip for p in processes for own in p.net_connections() if own.status == "LISTEN"}
+        connections = [connection for process in processes for connection in process.net_connections()]
+        listening = {connection.laddr.ip for connection in connections if connection.status == "LISTEN"}
         assert listening == {"127.0.0.1"} and cluster._client.scheduler.address.startswith("tls:")
         workers, results = list(cluster._client.run(os.getpid).values()), []
         for _, found in cluster.stream(paths, lambda share: None, **OPTIONS):
@@ -37,9 +38,9 @@ def test_two_workers_give_the_single_process_result_though_one_is_killed(paths):
             if len(results) == 2:
                 os.kill(workers[0], signal.SIGKILL)
     assert isinstance(results[5], DiffdetError) and len(results[3]) > 5
-    for found, (_, wanted) in zip(results, Detector(backend="onnxruntime").stream(paths, **OPTIONS), strict=True):
+    for found, (_, expected) in zip(results, Detector(backend="onnxruntime").stream(paths, **OPTIONS), strict=True):
         if found is not results[5]:
-            np.testing.assert_allclose(found.boxes, wanted.boxes, atol=1e-3)
+            np.testing.assert_allclose(found.boxes, expected.boxes, atol=1e-3)
 
 
 def test_detect_on_a_running_scheduler(cli, paths):

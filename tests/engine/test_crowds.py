@@ -23,21 +23,26 @@ def detector():
 def passes(monkeypatch):
     """The shape of every job that runs."""
     shapes, start = [], Sampler.start
-    monkeypatch.setattr(Sampler, "start", lambda self, job: shapes.append(job.shape) or start(self, job))
+
+    def recording_start(self, job):
+        shapes.append(job.shape)
+        return start(self, job)
+
+    monkeypatch.setattr(Sampler, "start", recording_start)
     return shapes
 
 
 @pytest.fixture(scope="module")
 def patches(shared):
-    """The busiest square of each of 64 thermal frames that have one with at least seven objects."""
-    found = []
+    """The busiest square of each of 64 thermal frames in which it holds at least seven objects."""
+    squares = []
     for sample in read_dataset(shared / "data/hit_uav/train"):
         centres = sample.boxes[:, :2]
         neighbours = (abs(centres[:, None] - centres).max(2, initial=0) < 56).sum(1)
-        if len(found) < 64 and neighbours.max(initial=0) >= 7:
+        if len(squares) < 64 and neighbours.max(initial=0) >= 7:
             x, y = (centres[neighbours.argmax()] - SIDE / 2).clip(0, [640 - SIDE, 512 - SIDE]).astype(int)
-            found.append(read_image(sample.image)[y : y + SIDE, x : x + SIDE])
-    return found
+            squares.append(read_image(sample.image)[y : y + SIDE, x : x + SIDE])
+    return squares
 
 
 def mosaic(patches, side):
@@ -67,12 +72,12 @@ def test_chosen_boxes_are_obeyed_and_a_sparse_frame_is_one_pass(detector, patche
 
 def test_steps_and_every_score_split_alike(detector, patches, passes):
     image = mosaic(patches, 4)
-    wanted = detector(image)
+    expected = detector(image)
     assert len(passes) > 1
     steps = list(detector.steps(image))
     assert len(steps) == detector.settings().steps
-    assert_same(steps[-1], wanted)
-    assert len(detector(image, score=0.7)) == pytest.approx(len(wanted.above(0.7)), abs=2)
+    assert_same(steps[-1], expected)
+    assert len(detector(image, score=0.7)) == pytest.approx(len(expected.above(0.7)), abs=2)
 
 
 @pytest.mark.parametrize("shape", [(4000, 3000), (700, 90), (1024, 1024)])

@@ -1,3 +1,5 @@
+"""`Detector` on single images, lists and streams: its results, its seeding, and its refusals."""
+
 import math
 import subprocess
 import sys
@@ -99,18 +101,24 @@ def test_a_non_finite_output_raises(detector):
 
 
 def test_paths_arrays_grey_and_lists_agree(detector, tmp_path):
-    Image.fromarray(SCENE).save(path := tmp_path / "scène.png")
-    wanted = detector(SCENE)
+    path = tmp_path / "scène.png"
+    Image.fromarray(SCENE).save(path)
+    expected = detector(SCENE)
     results = detector([path, SCENE[:100], str(path), SCENE[..., 0]])
     for found in (results[0], *results[2:]):
-        np.testing.assert_array_equal(found.boxes, wanted.boxes)
+        np.testing.assert_array_equal(found.boxes, expected.boxes)
     assert detector([]) == []
 
 
 def test_a_stream_that_refills_one_buffer(detector):
     scenes, buffer = [radar_scene(128, 128, seed)[0] for seed in range(3)], np.empty((128, 128, 3), np.uint8)
-    camera = (np.copyto(buffer, scene) or buffer for scene in scenes)
-    for scene, (_, found) in zip(scenes, detector.stream(camera), strict=True):
+
+    def camera():
+        for scene in scenes:
+            buffer[:] = scene
+            yield buffer
+
+    for scene, (_, found) in zip(scenes, detector.stream(camera()), strict=True):
         assert_same(found, detector(scene))
 
 

@@ -41,8 +41,8 @@ def test_it_finds_what_onnx_runtime_finds_as_shapes_come_and_go(monkeypatch):
         assert (fast.backend, fast.precision) == ("openvino", "fp32")
         found = [fast(image, **QUICK) for image in images]
         assert sum(map(len, found))
-        for own, image in zip(found, images, strict=True):
-            assert_same(own, plain(image, **QUICK), score=1e-3)
+        for detections, image in zip(found, images, strict=True):
+            assert_same(detections, plain(image, **QUICK), score=1e-3)
 
 
 @needs_openvino
@@ -73,10 +73,10 @@ def test_bf16_keeps_the_coordinates_in_fp32(monkeypatch):
     if not openvino.has_bf16():
         pytest.skip("this CPU has no BF16")
     image = radar_scene(128, 640)[0]
-    with Detector(backend="openvino", precision="bf16") as narrow, Detector(backend="onnxruntime") as plain:
-        found, wanted = narrow(image, **QUICK), plain(image, **QUICK)
-    assert narrow.precision == "bf16" and found.boxes[:, 0].max() > 256  # where BF16 has steps of 2 pixels
-    assert iou(wanted.boxes, found.boxes).max(1).mean() > 0.9
+    with Detector(backend="openvino", precision="bf16") as bf16, Detector(backend="onnxruntime") as plain:
+        found, expected = bf16(image, **QUICK), plain(image, **QUICK)
+    assert bf16.precision == "bf16" and found.boxes[:, 0].max() > 256  # where BF16 has steps of 2 pixels
+    assert iou(expected.boxes, found.boxes).max(1).mean() > 0.9
     assert (found.boxes[:, :2] % 0.25 != 0).all()
 
 

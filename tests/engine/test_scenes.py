@@ -37,12 +37,12 @@ def test_a_larger_tile_or_image_gets_more_boxes(detector):
 
 def test_batches_steps_and_sweeps_tile_alike(detector):
     scene, options = SCENE[:128, :400], {"tile": 128, "steps": 2, "boxes": 40}
-    wanted, shares = detector(scene, **options), []
+    expected, shares = detector(scene, **options), []
     for _, found in detector.stream([scene, scene], batch=3, advance=shares.append, **options):
-        assert_same(found, wanted)
+        assert_same(found, expected)
     assert len(shares) == 8 and sum(shares) == pytest.approx(2)
-    assert_same(list(detector.steps(scene, **options))[1], wanted)
-    assert_same(sweep(detector, scene, [detector.settings(**options)])[0], wanted)
+    assert_same(list(detector.steps(scene, **options))[1], expected)
+    assert_same(sweep(detector, scene, [detector.settings(**options)])[0], expected)
 
 
 def test_blank_tiles_are_not_run(detector, monkeypatch):
@@ -50,11 +50,16 @@ def test_blank_tiles_are_not_run(detector, monkeypatch):
     assert len(detector(scene, **options)) == 0
     scene[:, :90], scene[127, 999] = SCENE[:128, :90], 1
     runs, backbone = [], OnnxRuntimeBackend.backbone
-    monkeypatch.setattr(OnnxRuntimeBackend, "backbone", lambda *inputs: runs.append(1) or backbone(*inputs))
-    wanted = detector(scene, **options)
-    assert len(wanted) and len(runs) == 2
-    assert_same(list(detector.steps(scene, **options))[1], wanted)
-    assert_same(sweep(detector, scene, [detector.settings(**options)])[0], wanted)
+
+    def counting_backbone(self, image, size):
+        runs.append(1)
+        return backbone(self, image, size)
+
+    monkeypatch.setattr(OnnxRuntimeBackend, "backbone", counting_backbone)
+    expected = detector(scene, **options)
+    assert len(expected) and len(runs) == 2
+    assert_same(list(detector.steps(scene, **options))[1], expected)
+    assert_same(sweep(detector, scene, [detector.settings(**options)])[0], expected)
     assert len(runs) == 6
 
 
