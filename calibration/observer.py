@@ -1,4 +1,4 @@
-"""Runs the FP32 graphs through the ordinary sampling loop, and watches their tensors."""
+"""Runs the FP32 graphs through the ordinary sampling loop, and collects statistics of their tensors."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -11,52 +11,61 @@ from ..engine.graphs.editing import FLOAT, add_node, add_weight, array_of, input
 from ..engine.graphs.half import network
 from ..engine.graphs.pooling import pooled_maps, use_cpu_form
 from ..errors import DiffdetError
-from .layers import Layers, result_of
+from .layers import Layers, output_name
 from .ranges import Histogram
 
-_STRIDE = 13  # of the values that are counted; a prime, so that it meets every channel
-_WIDE = float(np.finfo(np.float16).max) / 4  # leaves room for images that calibration did not see
+_SAMPLE_STRIDE = 13  # histograms count every 13th value; a prime, so that the sample meets every channel
+_FP16_MAX = float(np.finfo(np.float16).max)
+_MAX_SAFE_ACTIVATION = _FP16_MAX / 4  # leaves room for images that calibration did not see
 
 
-class Watched:
-    """One graph, with the largest magnitude of each tensor that FP16 would hold, and histograms for INT8."""
+class ObservedGraph:
+    """A graph that records statistics as it runs.
+
+    It keeps the largest magnitude of each tensor that would be in FP16, a histogram of each that INT8 would quantise,
+    and each layer's multiply-accumulates (`macs`), summed over its `runs`.
+    """
 
     def __init__(self, layers: Layers, maps: Collection[str]) -> None:
         self._layers = layers
         nodes = network(layers.model.graph, maps)
         tensors = {value for node in nodes for value in (*inputs_of(node), *node.outputs) if value.dtype == FLOAT}
         weights = {name_of(value): array_of(value) for value in tensors if value.is_initializer()}
-        self._watched = sorted(set(map(name_of, tensors)) - weights.keys() | set(layers.ranged()))
-        self._largest = np.zeros(len(self._watched))
-        self._wide_weights = [name for name, w in weights.items() if (abs(w[np.isfinite(w)]) > 4 * _WIDE).any()]
-        self._histograms = {name: Histogram() for name in layers.ranged()}
-        self.macs = dict.fromkeys(map(result_of, layers.products), 0.0)
+        activations = {name_of(value) for value in tensors} - weights.keys()
+        self._tensor_names = sorted(activations.union(layers.tensors_with_ranges()))
+        self._largest = np.zeros(len(self._tensor_names))
+        self._overflowing_weights = [
+            name for name, weight in weights.items() if (abs(weight[np.isfinite(weight)]) > _FP16_MAX).any()
+        ]
+        self._histograms = {name: Histogram() for name in layers.tensors_with_ranges()}
+        self.macs = dict.fromkeys(map(output_name, layers.products), 0.0)
         self.runs = 0
         self._session = Session(serialise(self._instrumented()))
 
     def _instrumented(self) -> ir.Model:
-        """A copy of the graph that also gives each watched tensor's extremes, samples of some, and products' shapes."""
+        """Return a copy of the graph that also outputs tensors' extremes and samples, and layers' shapes."""
         model = self._layers.model.clone()
         use_cpu_form(model)
         graph, values = model.graph, ir.convenience.create_value_mapping(model.graph)
-        flat, start, end, stride = (
-            add_weight(graph, f"watch.{n}", np.array([n])) for n in (-1, 0, np.iinfo(np.int64).max, _STRIDE)
-        )
+        flat = add_weight(graph, "observer.flat", np.array([-1]))
+        zero = add_weight(graph, "observer.zero", np.array([0]))
+        end = add_weight(graph, "observer.end", np.array([np.iinfo(np.int64).max]))
+        stride = add_weight(graph, "observer.stride", np.array([_SAMPLE_STRIDE]))
         extremes = []
-        for name in self._watched:
+        for name in self._tensor_names:
             row = add_node(graph, "Reshape", [values[name], flat], f"{name}.flat")
             extremes.append(add_node(graph, "ReduceMin", [row], f"{name}.min"))
             extremes.append(add_node(graph, "ReduceMax", [row], f"{name}.max"))
             if name in self._histograms:
-                graph.outputs.append(add_node(graph, "Slice", [row, start, end, start, stride], f"{name}.sample"))
-        graph.outputs.append(add_node(graph, "Concat", extremes, "watch.ends", axis=0))
+                graph.outputs.append(add_node(graph, "Slice", [row, zero, end, zero, stride], f"{name}.sample"))
+        graph.outputs.append(add_node(graph, "Concat", extremes, "observer.extremes", axis=0))
         measured = {name_of(value) for node in self._layers.products for value in (inputs_of(node)[0], node.outputs[0])}
         graph.outputs.extend(add_node(graph, "Shape", [values[name]], f"{name}.dims") for name in sorted(measured))
         return model
 
     def __call__(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         results = self._session(tensors)
-        self._largest = np.maximum(self._largest, abs(results["watch.ends"]).reshape(-1, 2).max(1))
+        self._largest = np.maximum(self._largest, abs(results["observer.extremes"]).reshape(-1, 2).max(1))
         if not np.isfinite(self._largest).all():
             raise DiffdetError(f"the {self._layers.name} is not finite even in FP32; export the model again")
         for name, histogram in self._histograms.items():
@@ -67,23 +76,28 @@ class Watched:
                 depth = math.prod(array_of(weight).shape[1:])
             else:
                 depth = results[f"{activation.name}.dims"][-1]
-            self.macs[result_of(node)] += float(depth * results[f"{result_of(node)}.dims"].prod())
+            self.macs[output_name(node)] += float(depth * results[f"{output_name(node)}.dims"].prod())
         self.runs += 1
         return {name: results[name] for name in map(name_of, self._layers.model.graph.outputs)}
 
     def fp32_tensors(self) -> list[str]:
-        """The tensors that FP16 cannot be trusted to hold."""
-        return sorted([*np.array(self._watched)[self._largest > _WIDE].tolist(), *self._wide_weights])
+        """Return the names of the tensors that could overflow FP16."""
+        activations = [name for name, largest in self._largest_by_name().items() if largest > _MAX_SAFE_ACTIVATION]
+        return sorted(activations + self._overflowing_weights)
+
+    def _largest_by_name(self) -> dict[str, float]:
+        return dict(zip(self._tensor_names, self._largest.tolist(), strict=True))
 
     def limits(self, method: str) -> dict[str, float]:
-        largest = dict(zip(self._watched, self._largest.tolist(), strict=True))
+        """Return the magnitude that INT8 maps to 127, for each quantised tensor."""
+        largest = self._largest_by_name()
         return {name: histogram.limit(method, largest[name]) for name, histogram in self._histograms.items()}
 
 
 class Observer(OnnxRuntimeBackend):
-    """A back end of two watched graphs."""
+    """A back end whose two graphs record statistics."""
 
     def __init__(self, layers: Mapping[str, Layers]) -> None:
         maps = pooled_maps(layers["head"].model)
-        self.watched = {name: Watched(own, maps) for name, own in layers.items()}
+        self.watched = {name: ObservedGraph(graph_layers, maps) for name, graph_layers in layers.items()}
         super().__init__(self.watched["backbone"], self.watched["head"])

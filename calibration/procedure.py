@@ -1,9 +1,8 @@
-"""From unlabelled images to a stored calibration: ranges, overflows, and the blocks that INT8 would harm."""
+"""Calibrates a bundle on unlabelled images: measures ranges and overflows, chooses blocks, and stores the result."""
 
 import itertools
-import logging
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,27 +11,22 @@ import numpy as np
 from ..data.drawing import write_picture
 from ..data.images import open_image
 from ..data.progress import progress
-from ..data.results import Detections
 from ..data.simulation import radar_scene
 from ..engine.backends.onnxruntime import OnnxRuntimeBackend
-from ..engine.backends.simulator import simulate
 from ..engine.bundle import PROBE, Bundle, Calibration, Variant
 from ..engine.bundle.calibration import int8_file
-from ..engine.checks import probe, tensors
-from ..engine.checks.detections import Agreement, compare, dithered
+from ..engine.checks import probe
 from ..engine.graphs.cpu import for_cpu
-from ..engine.postprocess import to_detections
 from ..engine.sampling import Job, Sampler
 from ..engine.settings import Options, Settings
 from ..engine.tiling import Tile, cut
-from ..errors import DiffdetError
-from .layers import Layers, result_of
-from .observer import Observer, Watched
-from .placement import insert_quantisers
+from ..errors import DiffdetError, plural
+from .layers import Layers
+from .mixed_precision import HeldOutImages, Quantiser, choose_kept_blocks
+from .observer import Observer
 
-log = logging.getLogger(__name__)
-FEWEST, MOST_HELD_OUT = 8, 32
-_STEPS = (1, 2, 3, 4, 5, 8)  # images take these in turn, so the head meets timesteps from 999 down to 124
+MIN_TILES, MAX_HELD_OUT = 8, 32
+_STEP_COUNTS = (1, 2, 3, 4, 5, 8)  # tiles take these in rotation, so the head meets timesteps from 999 down to 124
 
 
 def _tiles(paths: Sequence[Path], settings: Settings) -> Iterator[Tile]:
@@ -41,147 +35,89 @@ def _tiles(paths: Sequence[Path], settings: Settings) -> Iterator[Tile]:
         yield from cut(scene, settings.tiling(scene.shape))
 
 
-def _detect(backend: OnnxRuntimeBackend, tile: np.ndarray, settings: Settings) -> Detections:
-    (rows,) = Sampler(backend).start(Job([tile], settings)).wait()
-    return to_detections(rows, tile.shape, settings)
-
-
 def _observe(observer: Observer, paths: Sequence[Path], settings: Settings) -> list[np.ndarray]:
-    """Watch real DDIM runs on most of the tiles. Returns the others, which are spread evenly among them."""
+    """Run most of the tiles through the observer. Return the held-out others, which are spread evenly among them."""
     total = sum(len(settings.tiling(open_image(path, settings.read_options).shape)) for path in paths)
-    if total < FEWEST:
-        raise DiffdetError(f"{total} images are too few to calibrate on; give at least {FEWEST}, and better 200")
-    steps = itertools.cycle(sorted({*_STEPS, settings.steps}) if settings.manifest.timesteps else [1])
+    unit = "image" if total == len(paths) else "tile"
+    if total < MIN_TILES:
+        raise DiffdetError(
+            f"there are too few {unit}s to calibrate on: {total}; give at least {MIN_TILES}, and better 200"
+        )
+    step_counts = itertools.cycle(sorted({*_STEP_COUNTS, settings.steps}) if settings.manifest.timesteps else [1])
     held_out: list[np.ndarray] = []
-    used, every = 0, max(4, total // MOST_HELD_OUT)
-    for tile in progress(_tiles(paths, settings), "measuring ranges", total):
+    hold_out_every = max(4, total // MAX_HELD_OUT)
+    used = 0
+    for tile in progress(_tiles(paths, settings), "measuring ranges", total, unit):
         if tile.is_blank:
             continue
         used += 1
-        if used % every == 2 and len(held_out) < MOST_HELD_OUT:
+        if used % hold_out_every == 2 and len(held_out) < MAX_HELD_OUT:
             held_out.append(np.array(tile.pixels))
             continue
-        job = Job([tile.pixels], replace(settings, steps=next(steps), seed=used, ensemble="last", score=1))
-        Sampler(observer).start(job)
-    if used < FEWEST:
-        raise DiffdetError(f"{total - used} of the {total} images are blank; give at least {FEWEST} real ones")
+        # Only the tensors matter here, so the ensemble and the score leave NMS next to nothing to do.
+        tile_settings = replace(settings, steps=next(step_counts), seed=used, ensemble="last", score=1)
+        Sampler(observer).start(Job([tile.pixels], tile_settings))
+    if used < MIN_TILES:
+        blank = f"{total - used} of the {plural(total, unit)} {'is' if total - used == 1 else 'are'} blank"
+        raise DiffdetError(f"{blank}; give at least {MIN_TILES} that are not")
     return held_out
 
 
-class Trials:
-    """Tries sets of floating-point blocks on the held-out images."""
-
-    def __init__(self, layers: dict[str, Layers], watched: dict[str, Watched], method: str, settings: Settings) -> None:
-        self._layers, self._settings = layers, settings
-        self._limits = {name: own.limits(method) for name, own in watched.items()}
-        self.fp32_tensors = {name: own.fp32_tensors() for name, own in watched.items()}
-        # Per frame at the bundle's own number of steps.
-        runs = {name: own.runs / (settings.steps if name == "head" else 1) for name, own in watched.items()}
-        self._macs = {(name, node): n / runs[name] for name, own in watched.items() for node, n in own.macs.items()}
-        self._placed: dict[tuple[str, bool], tuple[set[str], bytes]] = {}  # the latest, as a full-size head takes long
-        self.blocks = [block for own in layers.values() for block in own.blocks]
-
-    def overflowing(self) -> list[str]:
-        """The blocks that touch a tensor too large for FP16, in which an engine holds its scales."""
-        layers = self._layers.items()
-        return [
-            block
-            for name, own in layers
-            for block in own.blocks
-            if own.touched_by(block) & set(self.fp32_tensors[name])
-        ]
-
-    def share(self, kept: Collection[str]) -> float:
-        chosen = [(name, result_of(node)) for name, own in self._layers.items() for node in own.chosen(kept)]
-        return sum(self._macs[key] for key in chosen) / sum(self._macs.values())
-
-    def graphs(self, kept: Collection[str], cpu: bool) -> dict[str, bytes]:
-        for name, own in self._layers.items():
-            mine = own.blocks.keys() & set(kept)
-            if (name, cpu) not in self._placed or self._placed[name, cpu][0] != mine:
-                self._placed[name, cpu] = mine, insert_quantisers(own, self._limits[name], mine, cpu)
-        return {name: self._placed[name, cpu][1] for name in self._layers}
-
-    def backend(self, kept: Collection[str], cpu: bool) -> OnnxRuntimeBackend:
-        graphs = self.graphs(kept, cpu)
-        if cpu:
-            return OnnxRuntimeBackend.of(for_cpu(graphs), "int8")
-        return simulate(graphs, "int8", self.fp32_tensors)
-
-
-def _fewest_kept(
-    trials: Trials, images: list[np.ndarray], settings: Settings, fp32: OnnxRuntimeBackend, tolerance: float
-) -> tuple[list[str], float]:
-    """The most harmful blocks, as few as bring the loss within tolerance for TensorRT and for a CPU; and that loss."""
-    reference = [_detect(fp32, image, settings) for image in images]
-    chance = compare(reference, [_detect(fp32, dithered(image), settings) for image in images])
-
-    job = Job(images[:1], settings)
-    maps = {name: x for name, x in fp32.backbone(job.pixels(), job.sizes).items() if name != tensors.CONDITIONS}
-
-    def agreement(backend: OnnxRuntimeBackend, count: int = len(images)) -> Agreement:
-        return compare(reference[:count], [_detect(backend, image, settings) for image in images[:count]])
-
-    def loss_on(backend: OnnxRuntimeBackend) -> float:
-        """Among few detections chance can hide even gross harm, so ruined feature maps count as losing all."""
-        own = backend.backbone(job.pixels(), job.sizes)
-        sound = all(tensors.error(name, own[name], x) <= tensors.INT8_MAP_ERROR for name, x in maps.items())
-        return agreement(backend).loss(chance) if sound else 100.0
-
-    def loss(kept: list[str]) -> float:
-        first = loss_on(trials.backend(kept, cpu=True))
-        return first if first > tolerance else max(first, loss_on(trials.backend(kept, cpu=False)))
-
-    forced = trials.overflowing()
-    if (lost := loss(forced)) <= tolerance:
-        return forced, lost
-    log.info("with all blocks in INT8, %.1f%% of the detections are lost; measuring each block", lost)
-    free = [block for block in trials.blocks if block not in forced]
-    harm = {
-        block: agreement(trials.backend(set(trials.blocks) - {block}, cpu=True), MOST_HELD_OUT // 4).drift
-        for block in progress(free, "measuring blocks", len(free), "block")
-    }
-    ranked, losses = forced + sorted(free, key=lambda block: -harm[block]), {}
-    low, high, reach = len(forced), len(ranked), 1  # `low` blocks are too few, and `high` enough
-    while high - low > 1:
-        count = min(low + reach, (low + high) // 2)
-        losses[count] = loss(ranked[:count])
-        low, high, reach = (low, count, reach) if losses[count] <= tolerance else (count, high, 2 * reach)
-    return ranked[:high], losses.get(high, 0.0)
-
-
 def calibrate(bundle: Bundle, paths: Sequence[Path], method: str, tolerance: float, options: Options) -> Calibration:
-    """Nothing is written until all has been measured."""
-    Calibration.folder_for(bundle)
+    """Calibrate a bundle for INT8 and FP16, and store the result. Nothing is written until all has been measured.
+
+    Args:
+        bundle: The exported model.
+        paths: Image files like those that the model will meet.
+        method: How each activation's range is chosen: one of `METHODS`.
+        tolerance: The percentage of the held-out detections that INT8 may change beyond chance.
+        options: How the images are read and tiled.
+
+    Returns:
+        The stored calibration.
+
+    Raises:
+        DiffdetError: There are too few images, one cannot be read, or the result cannot be written.
+    """
+    Calibration.folder_for(bundle)  # raises now if it could not be written later
     settings = Settings.of(bundle.manifest, {**options, "score": 0})
-    contents = Variant(bundle, "fp32").graphs()
-    layers = {name: Layers(name, content) for name, content in contents.items()}
+    fp32_graphs = Variant(bundle, "fp32").graphs()
+    layers = {name: Layers(name, graph) for name, graph in fp32_graphs.items()}
+
     observer = Observer(layers)
-    held_out = _observe(observer, paths, settings)
-    trials, observed = Trials(layers, observer.watched, method, settings), observer.watched["backbone"].runs
-    del observer
-    kept, lost = _fewest_kept(trials, held_out, settings, OnnxRuntimeBackend.of(for_cpu(contents)), tolerance)
-    errors = probe.measure(trials.backend(kept, cpu=False), bundle.read(PROBE))
+    held_out_tiles = _observe(observer, paths, settings)
+    observed_tiles = observer.watched["backbone"].runs
+    quantiser = Quantiser(layers, observer.watched, method, settings.steps)
+    del observer  # frees its sessions
+
+    held_out = HeldOutImages(held_out_tiles, settings, OnnxRuntimeBackend.of(for_cpu(fp32_graphs)))
+    kept, loss = choose_kept_blocks(quantiser, held_out, tolerance)
+    errors = probe.measure(quantiser.backend(kept, cpu=False), bundle.read(PROBE))
     calibration = Calibration(
         graphs=bundle.manifest.graphs,
         method=method,
-        images=observed,
-        held_out=len(held_out),
-        loss=lost,
+        images=observed_tiles,
+        held_out=len(held_out_tiles),
+        loss=loss,
         kept=kept,
-        int8_share=trials.share(kept),
-        fp32_tensors=trials.fp32_tensors,
+        int8_share=quantiser.int8_share(kept),
+        fp32_tensors=quantiser.fp32_tensors,
         probe_errors={name: error for name, error in errors if np.isfinite(error)},
     )
-    files = {int8_file(name, cpu): graph for cpu in (False, True) for name, graph in trials.graphs(kept, cpu).items()}
+    files = {}
+    for cpu in (False, True):
+        for name, graph in quantiser.graphs(kept, cpu).items():
+            files[int8_file(name, cpu)] = graph
     return calibration.write(bundle, files)
 
 
 def calibrate_for_timing(path: Path) -> None:
     """Put all of a benchmark's model in INT8, once. Its weights are random, so it has no accuracy to keep."""
-    if not Variant(bundle := Bundle.open(path), "int8").folder:
-        with tempfile.TemporaryDirectory() as folder:
-            paths = [Path(folder, f"{seed}.png") for seed in range(FEWEST)]
-            for seed, image in enumerate(paths):
-                write_picture(image, radar_scene(128, 1024, seed)[0])
-            calibrate(bundle, paths, "max", 100, {"boxes": 100})
+    bundle = Bundle.open(path)
+    if Variant(bundle, "int8").folder:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{seed}.png") for seed in range(MIN_TILES)]
+        for seed, image in enumerate(paths):
+            write_picture(image, radar_scene(128, 1024, seed)[0])
+        calibrate(bundle, paths, "max", tolerance=100, options={"boxes": 100})

@@ -1,4 +1,4 @@
-"""A tensor's magnitudes in constant memory, and the range that INT8 should cover."""
+"""Counts a tensor's magnitudes in constant memory, and chooses the range that INT8 should cover."""
 
 import numpy as np
 
@@ -13,18 +13,20 @@ class Histogram:
         self._counts = np.zeros(1 << 15, np.int64)
 
     def add(self, values: np.ndarray) -> None:
-        self._counts += np.bincount(values.view(np.uint32).ravel() >> 16 & 0x7FFF, minlength=len(self._counts))
+        """Count an array of float32. The mask drops the sign bit."""
+        bins = (values.view(np.uint32).ravel() >> 16) & 0x7FFF
+        self._counts += np.bincount(bins, minlength=len(self._counts))
 
     def limit(self, method: str, largest: float) -> float:
-        """The magnitude that becomes 127. `largest` is exact, where the counts may be of a sample."""
+        """Return the magnitude that INT8 maps to 127. `largest` is the exact maximum, which a sample may miss."""
         counts = self._counts[1:0x7F7F]  # zeros quantise exactly at any scale, and infinities at none
         if method == "max" or not counts.any():
             return largest
         edges = (np.arange(1, len(counts) + 2, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
-        below = np.append(0, counts.cumsum()) / counts.sum()
+        cumulative = np.append(0, counts.cumsum()) / counts.sum()
         if method == "percentile":
-            return min(largest, float(edges[np.searchsorted(below, _PERCENTILE / 100)]))
-        even_bins = np.diff(np.interp(np.linspace(0, largest, _BINS + 1), edges, below))
+            return min(largest, float(edges[np.searchsorted(cumulative, _PERCENTILE / 100)]))
+        even_bins = np.diff(np.interp(np.linspace(0, largest, _BINS + 1), edges, cumulative))
         return _entropy_limit(np.round(even_bins * counts.sum()).astype(np.int64), largest)
 
 

@@ -1,3 +1,5 @@
+"""`diffdet calibrate`: the INT8 graphs that it writes, the faults that it cures, and what it leaves untouched."""
+
 import json
 import shutil
 from pathlib import Path
@@ -45,7 +47,8 @@ def stretch(bundle, factors):
         "conv2.weight": 1 / factors[:, None, None],
     }
     for tensor in model.graph.initializer:
-        if (scale := scales.get(tensor.name.partition("layer2.1.")[2])) is not None:
+        scale = scales.get(tensor.name.partition("layer2.1.")[2])
+        if scale is not None:
             tensor.CopyFrom(numpy_helper.from_array(np.float32(numpy_helper.to_array(tensor) * scale), tensor.name))
     replace_file(bundle / "manifest.json", "backbone.onnx", model.SerializeToString())
 
@@ -67,19 +70,19 @@ def test_the_default_tolerance_is_met_with_most_of_the_model_in_int8(cli, bundle
 def test_tensorrts_graphs_are_symmetric_per_channel_and_spare_geometry(calibrated, graph):
     model = ir.to_proto(at_precision(Variant(Bundle.open(calibrated), "int8").graphs(), "int8", {})[graph])
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    makers = {name: node for node in model.graph.node for name in node.output}
+    producers = {name: node for node in model.graph.node for name in node.output}
     quantisers = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
     for node in quantisers:
         scale, zero = (weights[name] for name in node.input[1:])
         assert zero.dtype == np.int8 and not zero.any() and scale.dtype == np.float16 and scale.min() > 0
         assert (scale.size >= 16) == (node.input[0] in weights)
-    dequantised = {name for name, node in makers.items() if node.op_type == "DequantizeLinear"}
+    dequantised = {name for name, node in producers.items() if node.op_type == "DequantizeLinear"}
     readers = [node for node in model.graph.node if dequantised.intersection(node.input)]
     assert {node.op_type for node in readers} <= {"Conv", "Gemm", "MatMul", "Add"} and len(quantisers) > 10
     sums = [node for node in readers if node.op_type == "Add"]
     assert len(sums) == (8 if graph == "backbone" else 0)  # six residual blocks and the pyramid's two merges
     for node in sums:
-        assert sorted(makers[name].op_type for name in node.input) == ["Conv", "DequantizeLinear"]
+        assert sorted(producers[name].op_type for name in node.input) == ["Conv", "DequantizeLinear"]
     assert not dequantised & {output.name for output in model.graph.output}
 
 
@@ -87,10 +90,8 @@ def test_a_cpu_runs_integer_kernels_that_cannot_saturate(calibrated, tmp_path):
     variant, results = Variant(Bundle.open(calibrated), "int8"), []
     for graph in GRAPHS:
         weights = onnx.load_from_string(variant.graph(graph, cpu=True)).graph.initializer
-        assert (
-            max(abs(numpy_helper.to_array(t).astype(int)).max() for t in weights if t.data_type == TensorProto.INT8)
-            == 64
-        )
+        int8_weights = [numpy_helper.to_array(tensor) for tensor in weights if tensor.data_type == TensorProto.INT8]
+        assert max(abs(array.astype(int)).max() for array in int8_weights) == 64
     for exact in "01":  # with 1, ONNX Runtime uses its slower kernels that add up in 32 bits
         options = onnxruntime.SessionOptions()
         options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
@@ -122,16 +123,22 @@ def test_a_block_that_int8_would_ruin_is_kept_in_floating_point(cli, bundle_copy
 
 
 def test_the_head_is_watched_over_all_timesteps(cli, images, monkeypatch):
-    times, head = set(), Observer.head
-    monkeypatch.setattr(Observer, "head", lambda self, *own: times.add(int(own[3][0])) or head(self, *own))
+    timesteps, head = set(), Observer.head
+
+    def recording_head(self, features, state, noise, coefficients, final):
+        timesteps.add(int(coefficients[0]))
+        return head(self, features, state, noise, coefficients, final)
+
+    monkeypatch.setattr(Observer, "head", recording_head)
     assert cli("calibrate", "--images", images, "--tolerance", 100)[0] == 0
-    assert max(times) == 999 and min(times) < 150 and len(times) > 12
+    assert max(timesteps) == 999 and min(timesteps) < 150 and len(timesteps) > 12
     assert Detector(backend="onnxruntime", precision="int8").precision == "int8"  # from the user's cache
 
 
 @pytest.mark.parametrize(("real", "blank", "cause"), [(0, 0, "no images"), (3, 0, "too few"), (2, 9, "are blank")])
 def test_unfit_images_leave_the_bundle_as_it_was(cli, calibrated_copy, tmp_path, real, blank, cause):
-    (folder := tmp_path / "images").mkdir()
+    folder = tmp_path / "images"
+    folder.mkdir()
     for number in range(real + blank):
         write_picture(folder / f"{number}.png", SCENE[:64, :64] * (number < real))
     before = contents(calibrated_copy)
