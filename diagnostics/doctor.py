@@ -1,4 +1,4 @@
-"""What this machine has and lacks, with the command for each thing that is missing."""
+"""Finds what this machine has and lacks, with the command that installs each thing that is missing."""
 
 import json
 import shlex
@@ -14,10 +14,10 @@ from ..benchmarks import machine
 from ..engine.backends.selection import best_backend
 from ..engine.backends.tensorrt.library import Library, library
 from ..engine.cuda import driver
-from ..errors import EXTRAS, DiffdetError, first_line, install_command, installed
+from ..errors import DiffdetError, first_line, install_command, installed, missing_modules
 from ..plugins import plugin
 
-_TRIAL = """
+_TEST_PROGRAM = """
 import sys, diffdet
 from diffdet.data.simulation import radar_scene
 detector = diffdet.Detector(backend=sys.argv[1])
@@ -27,34 +27,44 @@ print(f"works, in {detector.precision} on {detector.device}")
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report. `command` is what would mend a subject that does not work."""
+
     subject: str
     works: bool
     detail: str
     command: str | None = None
 
 
-def _reinstall() -> str:
-    """Builds the package again from where it came, if that was source."""
-    url = json.loads(metadata.distribution("diffdet").read_text("direct_url.json") or "{}")
-    source = url.get("url", ".whl")
-    source = "PATH_TO_DIFFDET_SOURCE" if source.endswith(".whl") else f"git+{source}" if "vcs_info" in url else source
+def _reinstall_command() -> str:
+    """Return the command that builds diffdet again from its source, with a placeholder if it came as a wheel."""
+    origin = json.loads(metadata.distribution("diffdet").read_text("direct_url.json") or "{}")
+    source = origin.get("url")
+    if source is None or source.endswith(".whl"):
+        source = "PATH_TO_DIFFDET_SOURCE"
+    elif "vcs_info" in origin:
+        source = f"git+{source}"
     return f"pip install --force-reinstall --no-deps --no-cache-dir {shlex.quote(source)}"
 
 
 def _gpu(jetson: bool) -> Iterator[Finding]:
-    if found := driver.first_gpu():
-        memory = f"{found.memory / 2**30:.0f} GB{' shared with the CPU' * found.shares_memory}"
-        yield Finding("driver", True, f"serves CUDA {found.cuda_version[0]}.{found.cuda_version[1]}")
-        yield Finding("GPU", True, f"{found.name}, compute capability {found.capability / 10}, {memory}")
-        obstacle = driver.why_no_kernels(found)
-        yield Finding("kernels", not obstacle, obstacle or "compiled by NVRTC for this GPU, at their first use")
+    """Yield the findings on the driver, the GPU and our kernels."""
+    gpu = driver.first_gpu()
+    if not gpu:
+        command = "sudo apt install nvidia-jetpack" if jetson else "sudo ubuntu-drivers install"
+        yield Finding("driver", False, "no NVIDIA driver was found; if this is Ubuntu with an NVIDIA GPU,", command)
+        yield Finding("GPU", False, "none is visible")
         return
-    command = "sudo apt install nvidia-jetpack" if jetson else "sudo ubuntu-drivers install"
-    yield Finding("driver", False, "no NVIDIA driver answers; with an NVIDIA GPU, on Ubuntu", command)
-    yield Finding("GPU", False, "none is visible")
+    memory = f"{gpu.memory / 2**30:.0f} GB"
+    if gpu.shares_memory:
+        memory += " shared with the CPU"
+    yield Finding("driver", True, f"supports CUDA {gpu.cuda_version[0]}.{gpu.cuda_version[1]}")
+    yield Finding("GPU", True, f"{gpu.name}, compute capability {gpu.capability / 10}, {memory}")
+    obstacle = driver.why_no_kernels(gpu)
+    yield Finding("kernels", not obstacle, obstacle or "compiled by NVRTC for this GPU, at their first use")
 
 
 def _tensorrt(jetson: bool) -> Iterator[Finding]:
+    """Yield the findings on TensorRT and on our plugin for it."""
     trt = None
     try:
         trt = library()
@@ -62,18 +72,21 @@ def _tensorrt(jetson: bool) -> Iterator[Finding]:
         obstacle = trt.obstacle(gpu) if gpu else None
         yield Finding("TensorRT", not obstacle, obstacle or trt.name)
     except DiffdetError as error:
-        on_jetson = "sudo apt install nvidia-jetpack && python3 -m venv --system-site-packages " + shlex.quote(
-            sys.prefix
-        )
-        detail = first_line(error).partition(";")[0]
-        yield Finding("TensorRT", False, detail, on_jetson if jetson else install_command("tensorrt"))
+        if jetson:
+            share_system_packages = f"python3 -m venv --system-site-packages {shlex.quote(sys.prefix)}"
+            command = f"sudo apt install nvidia-jetpack && {share_system_packages}"
+        else:
+            command = install_command("tensorrt")
+        cause = first_line(error).partition(";")[0]  # without the error's remedy, which `command` replaces
+        yield Finding("TensorRT", False, cause, command)
     yield _plugin(trt, jetson)
 
 
 def _plugin(trt: Library | None, jetson: bool) -> Finding:
-    major, instead = plugin.tensorrt_major(), "so the same kernel runs between the engines"
+    major = plugin.tensorrt_major()
+    instead = "so the same kernel runs between the engines"
     if trt and trt.rtx:
-        return Finding("TensorRT plugin", False, f"TensorRT-RTX takes none, {instead}")
+        return Finding("TensorRT plugin", False, f"TensorRT-RTX has no plugins, {instead}")
     if major and (not trt or trt.plugin_version):
         return Finding("TensorRT plugin", True, f"built for TensorRT {major}")
     if major:
@@ -85,26 +98,39 @@ def _plugin(trt: Library | None, jetson: bool) -> Finding:
     else:
         cause = "not built, as installing found no TensorRT headers"
     headers = "" if jetson else "TENSORRT_ROOT=PATH_TO_TENSORRT "
-    return Finding("TensorRT plugin", False, f"{cause}, {instead}", headers + _reinstall())
+    return Finding("TensorRT plugin", False, f"{cause}, {instead}", headers + _reinstall_command())
 
 
 def _extra(name: str, purpose: str) -> Finding:
-    missing = [module for module in EXTRAS[name] if not installed(module)]
+    missing = missing_modules(name)
     detail = f"{purpose}; lacks {', '.join(missing)}" if missing else purpose
     return Finding(f"extra {name}", not missing, detail, install_command(name) if missing else None)
 
 
 def _backend(name: str) -> Finding:
-    """Runs the built-in model in a process of its own, since a broken driver or library can abort one."""
-    trial = subprocess.run([sys.executable, "-c", _TRIAL, name], capture_output=True, text=True)
-    lines = (trial.stderr if trial.returncode else trial.stdout).strip().splitlines() or [
-        f"exit code {trial.returncode}"
-    ]
-    detail = lines[-1].removeprefix("diffdet.errors.DiffdetError: ") + "; the default" * (name == best_backend())
-    return Finding(f"back end {name}", not trial.returncode, detail)
+    """Run the built-in model on a back end, in a separate process, since a broken driver or library can abort it."""
+    process = subprocess.run([sys.executable, "-c", _TEST_PROGRAM, name], capture_output=True, text=True)
+    works = process.returncode == 0
+    lines = (process.stdout if works else process.stderr).strip().splitlines()
+    detail = lines[-1] if lines else f"exit code {process.returncode}"
+    detail = detail.removeprefix("diffdet.errors.DiffdetError: ")
+    if name == best_backend():
+        detail += "; the default"
+    return Finding(f"back end {name}", works, detail)
+
+
+def _opencv(jetson: bool) -> Finding:
+    """Check OpenCV. A Jetson's cameras need GStreamer, which JetPack's build has and pip's lacks."""
+    gstreamer = cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER)
+    detail = f"{cv2.__version__}, {'with' if gstreamer else 'without'} GStreamer"
+    if jetson and not gstreamer:
+        command = "pip uninstall opencv-python-headless opencv-python"
+        return Finding("OpenCV", False, f"{detail}: pip's OpenCV hides JetPack's", command)
+    return Finding("OpenCV", True, detail)
 
 
 def examine() -> Iterator[Finding]:
+    """Yield each finding as soon as it is known. The back ends come last, since trying them takes seconds."""
     about = machine.describe()
     jetson = about["jetson"]
     yield Finding("diffdet", True, f"{about['versions']['diffdet']}, Python {about['python']}, {about['system']}")
@@ -112,14 +138,7 @@ def examine() -> Iterator[Finding]:
         yield Finding("Jetson", True, f"{jetson['release']}; {jetson['power_mode']}")
     yield from _gpu(bool(jetson))
     yield from _tensorrt(bool(jetson))
-    gstreamer = cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER)
-    detail = f"{cv2.__version__}, {'with' if gstreamer else 'without'} GStreamer"
-    if jetson and not gstreamer:
-        yield Finding(
-            "OpenCV", False, f"{detail}: pip's hides JetPack's", "pip uninstall opencv-python-headless opencv-python"
-        )
-    else:
-        yield Finding("OpenCV", True, detail)
+    yield _opencv(bool(jetson))
     purposes = {
         "jetson" if jetson else "tensorrt": "running engines",
         "torch": "the torch back end",
@@ -130,7 +149,9 @@ def examine() -> Iterator[Finding]:
         "track": "detect --track",
         "supervision": "Detections.to_supervision",
     }
-    yield from (_extra(name, purpose) for name, purpose in purposes.items())
-    yield from map(_backend, ("onnxruntime", "torch", "tensorrt"))
+    for name, purpose in purposes.items():
+        yield _extra(name, purpose)
+    for name in ("onnxruntime", "torch", "tensorrt"):
+        yield _backend(name)
     if installed("openvino"):
         yield _backend("openvino")

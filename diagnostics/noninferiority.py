@@ -1,4 +1,4 @@
-"""Whether a back end or precision loses more AP50 than a limit, or the data are too few to tell."""
+"""Tests whether a back end or precision loses more AP50 than a limit, or the data are too few to tell."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -15,9 +15,11 @@ _UNSEEN_POINTS = 300
 
 @dataclass(frozen=True)
 class ApTest:
+    """A non-inferiority test: the 95% interval of a change in AP50, against the loss that is allowed."""
+
     change: Interval  # in points of AP50; negative for a loss
-    limit: float  # the loss that is allowed
-    objects: int
+    limit: float  # the loss that is allowed, in points
+    objects: int  # the number of labelled objects in the dataset
 
     @property
     def verdict(self) -> str:
@@ -39,7 +41,8 @@ class ApTest:
         needed = _UNSEEN_POINTS / margin
         if not math.isclose(half_width, _UNSEEN_POINTS / self.objects):  # then the bootstrap's is the wider
             needed = max(needed, self.objects * (half_width / margin) ** 2)
-        return int(float(f"{max(needed, 1.5 * self.objects):.2g}"))
+        needed = max(needed, 1.5 * self.objects)
+        return int(float(f"{needed:.2g}"))  # rounded to two significant digits
 
     def __str__(self) -> str:
         change = f"AP50 changes by {self.change:+.2f}"

@@ -1,35 +1,43 @@
 """Compares each back end and precision with FP32 on ONNX Runtime, on the same noise."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..benchmarks.accuracy import Accuracy, detect_all, match_all
+from ..benchmarks.accuracy import Accuracy, detect_all, match_all, unknown_classes, upright
 from ..benchmarks.bootstrap import Resampled, resample
 from ..data.labels import Sample
 from ..data.results import Detections
+from ..data.simulation import radar_scene
+from ..data.sources import expand
 from ..engine import PRECISIONS
 from ..engine.backends.selection import runnable
 from ..engine.bundle import PROBE, Bundle, Variant
 from ..engine.checks import probe, tensors
-from ..engine.checks.detections import compare, dithered
+from ..engine.checks.detections import Agreement, compare, dithered
 from ..engine.checks.tensors import INT8_MAP_ERROR, Tolerance, graph_of
 from ..engine.detector import Detector
 from ..engine.sampling import Job, Pending
 from ..engine.sources import Source, load
 from ..engine.tiling import TileRunner, representative_tile
-from ..errors import DiffdetError
-from .noninferiority import BEYOND, ApTest, compare_ap50
+from ..errors import DiffdetError, plural
+from .noninferiority import BEYOND, UNDECIDED, ApTest, compare_ap50
 
 SEEDS = 3  # fixed beforehand: adding seeds only after a bad result would favour passing
-_TENSOR_IMAGES, _CHANCE_IMAGES = 3, 32
+_TENSOR_TILES = 3  # tensors are compared on this many tiles
+_CHANCE_IMAGES = 32  # changes by chance are measured on at most this many images
+_SIMULATED_SCENES = 6
 Tensors = dict[str, np.ndarray]
 
 
 class Limits(NamedTuple):
+    """How far a precision may be from FP32."""
+
     tensors: Tolerance
     loss: float  # percent of the detections, beyond chance; see `checks.detections`
     ap50: float  # points
@@ -44,8 +52,34 @@ LIMITS = {
 }
 
 
+class Inputs(NamedTuple):
+    """The images that all back ends are run on. `samples` has their labels, and is empty if they have none."""
+
+    sources: Sequence[Source]
+    samples: Sequence[Sample]
+    description: str
+
+    @classmethod
+    def labelled(cls, samples: list[Sample], bundle: Bundle) -> "Inputs":
+        unknown_classes(samples, bundle.manifest.classes)  # raises if the labels do not fit the model
+        if bundle.manifest.upright:
+            samples = upright(samples)
+        description = f"{plural(len(samples), 'labelled image')}; AP50 is the mean of {SEEDS} seeds"
+        return cls([sample.image for sample in samples], samples, description)
+
+    @classmethod
+    def unlabelled(cls, folder: Path) -> "Inputs":
+        paths = expand([str(folder)])
+        return cls(paths, [], plural(len(paths), "image"))
+
+    @classmethod
+    def simulated(cls) -> "Inputs":
+        scenes = [radar_scene(seed=seed)[0] for seed in range(_SIMULATED_SCENES)]
+        return cls(scenes, [], f"{len(scenes)} simulated scenes (--images gives real ones)")
+
+
 @dataclass
-class Outcome:
+class Measurement:
     """What was measured of one back end at one precision."""
 
     backend: str
@@ -56,6 +90,11 @@ class Outcome:
     ap50: float | None = None  # the mean over the seeds
     ap_test: ApTest | None = None
     failure: str | None = None
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether AP was compared, on too few objects to tell if it stays within its limit."""
+        return self.ap_test is not None and self.ap_test.verdict == UNDECIDED
 
     def worst(self, graph: str) -> float | None:
         """Return the largest error among one graph's outputs."""
@@ -73,23 +112,41 @@ class Outcome:
 def candidates(
     bundle: Bundle, backends: Sequence[str] | None, precisions: Sequence[str] | None
 ) -> list[tuple[str, str]]:
-    """All that runs here, or the part of it that was asked for. The simulator stands in where TensorRT is absent."""
+    """Return the (back end, precision) pairs to check: all that run here, or those of them that were asked for.
+
+    By default, the simulator is included only where TensorRT is absent, and INT8 only if the bundle is calibrated.
+    """
     offered = runnable()
-    if precisions and "int8" in precisions:
-        Variant(bundle, "int8").graph("head")  # says how to calibrate
-    wanted = precisions or [name for name in PRECISIONS if name != "int8" or Variant(bundle, name).folder]
+    if not precisions:
+        precisions = [name for name in PRECISIONS if name != "int8" or Variant(bundle, name).folder]
+    elif "int8" in precisions:
+        Variant(bundle, "int8").graph("head")  # without a calibration, this raises and says how to make one
     names = backends or [name for name in offered if name != "simulator" or not offered["tensorrt"]]
-    pairs = [(name, precision) for name in names for precision in offered[name] if precision in wanted]
-    for name in backends or ():
-        if name not in dict(pairs):
-            raise DiffdetError(f"the back end {name} cannot run {' or '.join(wanted)} here; see 'diffdet doctor'")
-    return [pair for pair in pairs if pair != ("onnxruntime", "fp32")]
+    pairs = []
+    for name in names:
+        usable = [precision for precision in offered[name] if precision in precisions]
+        if backends and not usable:
+            raise DiffdetError(f"the back end {name} cannot run {' or '.join(precisions)} here; see 'diffdet doctor'")
+        pairs += [(name, precision) for precision in usable]
+    return [pair for pair in pairs if pair != ("onnxruntime", "fp32")]  # that one is the reference
 
 
-def _tensors(detector: Detector, job: Job, features: Tensors | None = None) -> Tensors:
+def _first_step_outputs(detector: Detector, job: Job, features: Tensors | None = None) -> Tensors:
+    """Return the outputs of the backbone and of the first step. If given, the head reads these `features`."""
     sampler = detector.sampler
     with sampler.turn():
         return dict(tensors.outputs(sampler.backend.graphs(job.shape), tensors.first_step_inputs(job), features))
+
+
+def _check_tensors(measurement: Measurement) -> str | None:
+    """Return the cause of a failure, which names the first output beyond its limit, or None if there is none."""
+    for name, error in measurement.tensors.items():
+        graph, output = name.split("/")
+        limit = LIMITS[measurement.precision].tensors.of(output)
+        if not error <= limit:
+            amount = f"off by {error:.3g}, over {limit:g}" if error < np.inf else "not finite, or misshapen"
+            return f"the {graph} diverges first: '{output}' is {amount}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -104,39 +161,48 @@ class _Dithering:
 
 
 class Reference:
-    """FP32 on ONNX Runtime, itself checked against the probe that PyTorch recorded at export."""
+    """The results of FP32 on ONNX Runtime, which must itself reproduce the probe that PyTorch recorded.
 
-    def __init__(
-        self, bundle: Bundle, sources: Sequence[Source], samples: Sequence[Sample], options: dict[str, Any]
-    ) -> None:
-        self._bundle, self._sources, self._samples, self._options = bundle, sources, samples, options
-        self.outcome = Outcome("onnxruntime", "fp32")
+    If it does not, `measurement.failure` says why, and nothing can be checked against it.
+    """
+
+    def __init__(self, bundle: Bundle, inputs: Inputs, options: dict[str, Any]) -> None:
+        self._bundle, self._options = bundle, options
+        self._sources, self._samples = inputs.sources, inputs.samples
+        self.measurement = Measurement("onnxruntime", "fp32")
         with Detector(bundle.path, "onnxruntime", "fp32") as detector:
-            self.outcome.failure = self._probe(detector)
-            if self.outcome.failure:
+            self.measurement.failure = self._probe(detector)
+            if self.measurement.failure:
                 return
-            self._found = list(detect_all(detector, sources, **options))
-            settings = detector.settings(**{**options, "score": 0})
-            stride = -(-len(sources) // _CHANCE_IMAGES)
-            dithering = TileRunner(_Dithering(detector).start, [settings])
-            self._jobs: list[Job] = []
-            by_chance = []
-            for source in sources[::stride]:
-                image = load(source, settings.read_options)
-                by_chance += dithering.detect_one(image)
-                if len(self._jobs) == _TENSOR_IMAGES:
-                    continue
+            self._detections = list(detect_all(detector, self._sources, **options))
+            self._chance, self._jobs = self._measure_chance(detector)
+            self.measurement.changed = self._chance.percent
+            self._outputs = [_first_step_outputs(detector, job) for job in self._jobs]
+            self._ap = self._measure_ap(self.measurement, detector, self._detections) if self._samples else None
+
+    def _measure_chance(self, detector: Detector) -> tuple[Agreement, list[Job]]:
+        """Return what one grey level changes in an even sample of the images, and a few tiles to compare tensors on.
+
+        Both are done in one pass, so that each image is read once.
+        """
+        settings = detector.settings(**{**self._options, "score": 0})
+        stride = math.ceil(len(self._sources) / _CHANCE_IMAGES)
+        runner = TileRunner(_Dithering(detector).start, [settings])
+        jobs: list[Job] = []
+        by_chance = []
+        for source in self._sources[::stride]:
+            image = load(source, settings.read_options)
+            by_chance += runner.detect_one(image)
+            if len(jobs) < _TENSOR_TILES:
                 tile = representative_tile(image, settings)
                 if not tile.is_blank:
-                    self._jobs.append(Job([np.array(tile.pixels)], settings.for_tile(tile.pixels.shape)))
-            if not self._jobs:
-                raise DiffdetError("the images are blank, so they can show no difference; give real ones")
-            self._chance = compare(self._found[::stride], by_chance)
-            self.outcome.changed = self._chance.percent
-            self._tensors = [_tensors(detector, job) for job in self._jobs]
-            self._ap = self._measure_ap(self.outcome, detector, self._found) if samples else None
+                    jobs.append(Job([np.array(tile.pixels)], settings.for_tile(tile.pixels.shape)))
+        if not jobs:
+            raise DiffdetError("the images are blank, so they can show no difference; give real ones")
+        return compare(self._detections[::stride], by_chance), jobs
 
     def _probe(self, detector: Detector) -> str | None:
+        """Return the cause of the reference's failure on the probe, if there is one."""
         with detector.sampler.turn():
             for name, error in probe.measure(detector.sampler.backend.graphs(probe.SHAPE), self._bundle.read(PROBE)):
                 limit = probe.TOLERANCES["fp32"].of(name)
@@ -145,60 +211,57 @@ class Reference:
                     return f"the {graph_of(name)} diverges first: on the probe '{name}' is {amount}"
         return None
 
-    def _differences(self, detector: Detector) -> dict[str, float]:
-        """Conditional boxes are left to the detections: they are sorted by score, so rounding reorders them."""
-        errors: dict[str, list[float]] = {}
-        for job, wanted in zip(self._jobs, self._tensors, strict=True):
-            for name, got in _tensors(detector, job, wanted).items():
-                if name != tensors.CONDITIONS:
-                    errors.setdefault(f"{graph_of(name)}/{name}", []).append(tensors.error(name, got, wanted.get(name)))
-        return {name: float(np.mean(each)) for name, each in errors.items()}
+    def _tensor_errors(self, detector: Detector) -> dict[str, float]:
+        """Return each output's mean error over the tiles, by "graph/output".
 
-    def _measure_ap(self, outcome: Outcome, detector: Detector, first_found: Sequence[Detections]) -> Resampled:
-        """Record the AP over `SEEDS` seeds in `outcome`. `first_found` are the detections at the first seed.
+        Conditional boxes are left out: they are sorted by score, so rounding reorders them.
+        """
+        errors: dict[str, list[float]] = defaultdict(list)
+        for job, expected in zip(self._jobs, self._outputs, strict=True):
+            for name, actual in _first_step_outputs(detector, job, expected).items():
+                if name != tensors.CONDITIONS:
+                    errors[f"{graph_of(name)}/{name}"].append(tensors.error(name, actual, expected.get(name)))
+        return {name: float(np.mean(by_tile)) for name, by_tile in errors.items()}
+
+    def _measure_ap(
+        self, measurement: Measurement, detector: Detector, first_detections: Sequence[Detections]
+    ) -> Resampled:
+        """Record the AP over `SEEDS` seeds in `measurement`. `first_detections` are those of the first seed.
 
         Rounding reorders the conditional boxes, which moves AP as another seed does. Several seeds even that out.
         """
-        scorers = [match_all(self._samples, first_found)]
+        scorers = [match_all(self._samples, first_detections)]
         first = detector.settings(**self._options).seed
         for seed in range(first + 1, first + SEEDS):
-            found = list(detect_all(detector, self._sources, **{**self._options, "seed": seed}))
-            scorers.append(match_all(self._samples, found))
+            detections = list(detect_all(detector, self._sources, **{**self._options, "seed": seed}))
+            scorers.append(match_all(self._samples, detections))
         resampled = resample(scorers)
-        outcome.accuracy, outcome.ap50 = scorers[0].result(), resampled.interval("ap50").value
+        measurement.accuracy, measurement.ap50 = scorers[0].result(), resampled.interval("ap50").value
         return resampled
 
-    def _check_detections(self, outcome: Outcome, detector: Detector) -> str | None:
-        """Return the cause of a failure, if there is one."""
-        limits = LIMITS[outcome.precision]
-        found = list(detect_all(detector, self._sources, **self._options))
-        agreement = compare(self._found, found)
-        outcome.changed = agreement.percent
-        if self._ap and self.outcome.accuracy:
-            ap = self._measure_ap(outcome, detector, found)
-            outcome.ap_test = compare_ap50(self._ap, ap, limits.ap50, self.outcome.accuracy.mean.objects)
-            if outcome.ap_test.verdict == BEYOND:
-                return str(outcome.ap_test)
+    def _check_detections(self, measurement: Measurement, detector: Detector) -> str | None:
+        """Compare the detections, and with labels the AP. Return the cause of a failure, if there is one."""
+        limits = LIMITS[measurement.precision]
+        detections = list(detect_all(detector, self._sources, **self._options))
+        agreement = compare(self._detections, detections)
+        measurement.changed = agreement.percent
+        if self._ap and self.measurement.accuracy:
+            ap = self._measure_ap(measurement, detector, detections)
+            measurement.ap_test = compare_ap50(self._ap, ap, limits.ap50, self.measurement.accuracy.mean.objects)
+            if measurement.ap_test.verdict == BEYOND:
+                return str(measurement.ap_test)
         loss = agreement.loss(self._chance)
         if loss > limits.loss:
             return f"{loss:.1f}% of the detections change beyond chance, over {limits.loss:g}%"
         return None
 
-    def check(self, backend: str, precision: str) -> Outcome:
+    def check(self, backend: str, precision: str) -> Measurement:
         """Compare one back end and precision with this reference: first its tensors, then its detections."""
-        outcome = Outcome(backend, precision)
+        measurement = Measurement(backend, precision)
         try:
             with Detector(self._bundle.path, backend, precision) as detector:
-                outcome.tensors = self._differences(detector)
-                for name, error in outcome.tensors.items():
-                    graph, output = name.split("/")
-                    limit = LIMITS[precision].tensors.of(output)
-                    if error <= limit:
-                        continue
-                    amount = f"off by {error:.3g}, over {limit:g}" if error < np.inf else "not finite, or misshapen"
-                    outcome.failure = f"the {graph} diverges first: '{output}' is {amount}"
-                    return outcome
-                outcome.failure = self._check_detections(outcome, detector)
+                measurement.tensors = self._tensor_errors(detector)
+                measurement.failure = _check_tensors(measurement) or self._check_detections(measurement, detector)
         except DiffdetError as refusal:
-            outcome.failure = str(refusal)
-        return outcome
+            measurement.failure = str(refusal)
+        return measurement

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings to this file")
 
 
 def run(args: Namespace) -> None:

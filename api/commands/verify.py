@@ -10,48 +10,65 @@ from . import options
 from .options import one_of, several
 
 if TYPE_CHECKING:
-    from ..diagnostics.verify import Outcome
-    from ..engine.sources import Source
-
-_SIMULATED_SCENES = 6
-_FAILED, _UNDECIDED = 1, 3  # exit statuses; 2 is any command's for bad input
+    from ..diagnostics.verify import Measurement
+_FAILED, _UNDECIDED = 1, 3  # exit codes; every command exits with 2 on bad input
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     options.add_bundle(parser)
-    add("--dataset", type=Path, help="labelled images, which add AP; with only --images, unlabelled ones")
+    add(
+        "--dataset",
+        type=Path,
+        help="a labelled dataset, so that AP is compared too; for unlabelled images give only --images",
+    )
     options.add_dataset(parser)
-    add("--backend", type=several(one_of(BACKENDS)), metavar="B,B", help="default: all that run here")
-    add("--precision", type=several(one_of(PRECISIONS)), metavar="P,P", help="default: all; int8 if calibrated")
+    add(
+        "--backend",
+        type=several(one_of(BACKENDS)),
+        metavar="NAME,...",
+        help="the back ends to check (default: all that run here)",
+    )
+    add(
+        "--precision",
+        type=several(one_of(PRECISIONS)),
+        metavar="NAME,...",
+        help="the precisions to check (default: all, with int8 if the model is calibrated)",
+    )
     options.add_sampling(parser)
-    add("--strict", action="store_true", help="exit with 3 if there are too few labelled objects to judge AP")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add(
+        "--strict",
+        action="store_true",
+        help="exit with code 3 if there are too few labelled objects to tell whether AP falls",
+    )
+    add("--json", type=Path, metavar="FILE", help="also write the results to this file")
     options.add_scenes(parser)
 
 
-def _row(outcome: "Outcome", remark: str) -> str:
-    figures = (
-        (outcome.worst("backbone"), ".1e"),
-        (outcome.worst("head"), ".1e"),
-        (outcome.changed, ".1f"),
-        (outcome.ap50, ".2f"),
-    )
-    cells = "".join(f"{'' if figure is None else format(figure, form):>10}" for figure, form in figures)
-    row = f"{outcome.backend:<12}{outcome.precision:<5}{cells}  "
-    if outcome.failure:
-        return row + "FAILED"
-    return row + remark + (f"\n    {outcome.ap_test}" if outcome.ap_test else "")
+def _cell(figure: float | None, number_format: str) -> str:
+    text = "" if figure is None else format(figure, number_format)
+    return f"{text:>10}"
+
+
+def _print_header(description: str) -> None:
+    print(description)
+    print(f"{'':<17}{'largest error in':>20}{'detections':>12}")
+    print(f"{'':<17}{'backbone':>10}{'head':>10}{'changed %':>12}{'AP50':>10}")
+
+
+def _print_row(measurement: "Measurement", remark: str) -> None:
+    errors = _cell(measurement.worst("backbone"), ".1e") + _cell(measurement.worst("head"), ".1e")
+    detections = _cell(measurement.changed, ".1f") + _cell(measurement.ap50, ".2f")
+    status = "FAILED" if measurement.failure else remark
+    print(f"{measurement.backend:<12}{measurement.precision:<5}{errors}  {detections}  {status}", flush=True)
+    if measurement.ap_test and not measurement.failure:
+        print(f"    {measurement.ap_test}", flush=True)
 
 
 def run(args: Namespace) -> int:
-    from ..benchmarks import accuracy
     from ..benchmarks.provenance import Provenance
     from ..data.ownership import OwnedFiles
-    from ..data.simulation import radar_scene
-    from ..data.sources import expand
-    from ..diagnostics.noninferiority import UNDECIDED
-    from ..diagnostics.verify import SEEDS, Reference, candidates
+    from ..diagnostics.verify import Inputs, Reference, candidates
     from ..engine.bundle import Bundle
 
     if args.strict and not args.dataset:
@@ -60,41 +77,34 @@ def run(args: Namespace) -> int:
     owner = OwnedFiles("verify")
     if args.json:
         owner.check(args.json)
-    samples = []
-    sources: list[Source]
     if args.dataset:
-        samples = options.read_samples(args.dataset, args)
-        accuracy.unknown_classes(samples, bundle.manifest.classes)
-        samples = accuracy.upright(samples) if bundle.manifest.upright else samples
-        sources = [sample.image for sample in samples]
-        about = f"{len(sources)} labelled images; AP50 is the mean of {SEEDS} seeds"
+        inputs = Inputs.labelled(options.read_samples(args.dataset, args), bundle)
     elif args.images:
-        sources = [*expand([str(args.images)])]
-        about = f"{len(sources)} images"
+        inputs = Inputs.unlabelled(args.images)
     else:
-        sources = [radar_scene(seed=seed)[0] for seed in range(_SIMULATED_SCENES)]
-        about = f"{_SIMULATED_SCENES} simulated scenes (--images gives real ones)"
+        inputs = Inputs.simulated()
 
     pairs = candidates(bundle, args.backend, args.precision)
-    reference = Reference(bundle, sources, samples, options.given(args, *options.SAMPLING, *options.SCENES))
-    print(about, f"{'':<17}{'backbone':>10}{'head':>10}{'changed %':>10}{'AP50':>10}", sep="\n")
-    print(_row(reference.outcome, "the reference, and its changes by chance"), flush=True)
-    outcomes = [reference.outcome]
-    if not reference.outcome.failure:
+    reference = Reference(bundle, inputs, options.given(args, *options.SAMPLING, *options.SCENES))
+    _print_header(inputs.description)
+    _print_row(reference.measurement, "the reference, and its changes by chance")
+    measurements = [reference.measurement]
+    if not reference.measurement.failure:
         for backend, precision in pairs:
-            outcomes.append(reference.check(backend, precision))
-            print(_row(outcomes[-1], "ok, simulated on the CPU" if backend == "simulator" else "ok"), flush=True)
+            measurement = reference.check(backend, precision)
+            _print_row(measurement, "ok, simulated on the CPU" if backend == "simulator" else "ok")
+            measurements.append(measurement)
     if args.json:
-        provenance = Provenance.record(args.command_line, bundle, reference.outcome.backend)
-        results = [outcome.to_json() for outcome in outcomes]
-        owner.write_json(args.json, {"images": about, "results": results, "provenance": provenance.to_json()})
+        provenance = Provenance.record(args.command_line, bundle, reference.measurement.backend).to_json()
+        results = [measurement.to_json() for measurement in measurements]
+        owner.write_json(args.json, {"images": inputs.description, "results": results, "provenance": provenance})
 
-    failed = [outcome for outcome in outcomes if outcome.failure]
-    for outcome in failed:
-        options.print_error(f"{outcome.backend} {outcome.precision}: {outcome.failure}")
+    failed = [measurement for measurement in measurements if measurement.failure]
+    for measurement in failed:
+        options.print_error(f"{measurement.backend} {measurement.precision}: {measurement.failure}")
     if failed:
         return _FAILED
-    if args.strict and any(outcome.ap_test and outcome.ap_test.verdict == UNDECIDED for outcome in outcomes):
+    if args.strict and any(measurement.is_undecided for measurement in measurements):
         options.print_error("there are too few labelled objects to tell whether AP50 stays within its limit")
         return _UNDECIDED
     return 0

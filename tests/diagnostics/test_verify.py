@@ -1,3 +1,5 @@
+"""`diffdet verify` passes sound bundles, and names the cause for damaged ones."""
+
 import json
 
 import numpy as np
@@ -20,10 +22,9 @@ def dataset(tmp_path):
 
 def test_a_sound_bundle_passes_in_every_precision(cli, calibrated, dataset, tmp_path):
     assert cli("verify", calibrated, "--dataset", dataset, "--json", tmp_path / "verify.json")[0] == 0
-    results = {
-        (own["backend"], own["precision"]): own for own in json.loads((tmp_path / "verify.json").read_text())["results"]
-    }
-    assert all(own["accuracy"]["ap50"] > 90 for own in results.values())
+    report = json.loads((tmp_path / "verify.json").read_text())
+    results = {(result["backend"], result["precision"]): result for result in report["results"]}
+    assert all(result["accuracy"]["ap50"] > 90 for result in results.values())
     errors = [results[key]["tensors"]["backbone/p2"] for key in results if key[1] != "fp32"]
     assert len(errors) >= 3 and 1e-4 < min(errors) < 0.01 < max(errors)  # each really ran in its precision
 
