@@ -101,15 +101,6 @@ def _labels_of(wanted: str | int | Sequence[str | int], classes: tuple[str, ...]
     return tuple(sorted(labels))
 
 
-def _pop_read_options(given: dict[str, Any]) -> ReadOptions:
-    """Remove the options that say how an image is read from `given`, and return them."""
-    values = {name: given.pop(name) for name in _READ_OPTION_NAMES if name in given}
-    for name in ("bands", "levels"):
-        if name in values:
-            values[name] = tuple(np.ravel(values[name]).tolist())
-    return ReadOptions(**values)
-
-
 def _with_scale(manifest: Manifest, scale: float, tile: int | None) -> Manifest:
     """Return the manifest with a resize rule that also resamples by `scale`."""
     check_between("scale", scale, _MIN_SCALE, _MAX_SCALE)
@@ -157,7 +148,7 @@ class Settings:
         if unknown:
             raise TypeError(f"there is no option {min(unknown)!r}; choose from {', '.join(Options.__annotations__)}")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        read_options = _pop_read_options(given)
+        read_options = ReadOptions(**{name: given.pop(name) for name in _READ_OPTION_NAMES if name in given})
         if "noise" in given:
             if manifest.learnt_boxes:
                 raise DiffdetError(f"this model is a {manifest.family}, whose boxes are learnt; leave out noise")
