@@ -35,9 +35,8 @@ def test_chosen_classes_are_those_of_the_whole_result(detector, tile):
 
 def test_detections_are_indexed_and_iterated(detector):
     found = detector(SCENE, score=0, **QUICK)
-    assert [(detection.name, detection.score) for detection in found] == list(
-        zip(found.names, found.scores.tolist(), strict=True)
-    )
+    expected = list(zip(found.names, found.scores.tolist(), strict=True))
+    assert [(detection.name, detection.score) for detection in found] == expected
     np.testing.assert_array_equal(found[-1].corners, found.corners[-1])
     assert [len(found[which]) for which in ([], [2, 0], slice(3), found.scores > 1)] == [0, 2, 3, 0]
     with pytest.raises(IndexError):
