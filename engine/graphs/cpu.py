@@ -1,4 +1,4 @@
-"""The graphs as ONNX Runtime runs them fastest. The rewrites are in `cpu_lowering`, which imports onnx."""
+"""Lowers and caches the graphs for ONNX Runtime on a CPU. The rewrites are in `cpu_lowering`, which imports onnx."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,10 +7,10 @@ from ...data.cache import cached
 from ..bundle import digest
 
 TABLE = "table"
-"""The lowered head's further input: every cell of every feature map, (cells, channels), finest map first."""
+"""The name of the lowered head's extra input: every cell of every feature map, (cells, channels), finest map first."""
 
-_VERSION = 5  # of the lowering: raise it with every change to what `cpu_lowering` writes
-_WORTH_KEEPING = 32 << 20  # beside the loading of a larger graph, importing onnx to edit it costs little
+_VERSION = 5  # Part of the cache key. Raise it whenever the output of `cpu_lowering` changes.
+_MAX_CACHED_BYTES = 32 << 20  # A larger graph takes so long to load that importing onnx adds little.
 
 
 def _lowered(name: str, graph: bytes) -> bytes:
@@ -20,14 +20,14 @@ def _lowered(name: str, graph: bytes) -> bytes:
 
 
 def for_cpu(graphs: Mapping[str, bytes], keep: bool = False) -> dict[str, bytes]:
-    """The backbone and the head, lowered.
+    """Return the graphs, by name ("backbone", "head"), in the form that ONNX Runtime runs fastest on a CPU.
 
-    With `keep` a small graph is cached, since importing onnx would double the time to a first detection.
+    With `keep`, small graphs are cached on disk, since importing onnx would double the time to a first detection.
     """
     lowered = {}
     for name, graph in graphs.items():
         lower = partial(_lowered, name, graph)
-        if keep and len(graph) <= _WORTH_KEEPING:
+        if keep and len(graph) <= _MAX_CACHED_BYTES:
             lowered[name] = cached(f"cpu-graphs/{name}-{_VERSION}-{digest(graph)}.onnx", lower)
         else:
             lowered[name] = lower()

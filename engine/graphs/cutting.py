@@ -1,4 +1,4 @@
-"""Cuts the head at each pooling, so that our kernel can run between engines that have no plugin."""
+"""Cuts the head at each pooling, so that the pooling can run outside the runtime that runs the rest."""
 
 from collections.abc import Iterable
 
@@ -10,8 +10,8 @@ from .plan import Filter, Pooling
 from .pooling import pooling_nodes, spec_of
 
 
-class _Piece:
-    """The nodes between two poolings."""
+class _Segment:
+    """The inputs and outputs of the part of the head that lies between two poolings."""
 
     def __init__(self, outputs: Iterable[ir.Value]) -> None:
         self.outputs = [value for value in outputs if _is_computed(value)]
@@ -19,13 +19,13 @@ class _Piece:
 
 
 def _is_computed(value: ir.Value) -> bool:
-    """Whether an engine makes it, and not the caller or the kernel."""
+    """Return whether a standard operator computes this tensor, as opposed to the caller or a pooling."""
     producer = value.producer()
     return producer is not None and not producer.domain
 
 
 def _per_box_nodes(graph: ir.Graph, poolings: list[ir.Node]) -> set[ir.Node]:
-    """The nodes whose values follow from the state or from a pooling. Shapes, tables and weights do not."""
+    """Return the nodes whose values depend on the DDIM state or on a pooling. Shapes, tables and weights do not."""
     values = {value for value in graph.inputs if value.name == "state"} | {node.outputs[0] for node in poolings}
     nodes = set()
     for node in graph:
@@ -35,17 +35,19 @@ def _per_box_nodes(graph: ir.Graph, poolings: list[ir.Node]) -> set[ir.Node]:
     return nodes
 
 
-def _divide(graph: ir.Graph, poolings: list[ir.Node]) -> list[_Piece]:
-    """Each node runs in the first piece that needs it, which is as late as it can.
+def _partition(graph: ir.Graph, poolings: list[ir.Node]) -> list[_Segment]:
+    """Return the segment before each pooling, and the one after the last. Each node runs as late as it can.
 
-    Run early, the dynamic weights would cross a cut, and they are the head's largest tensor. Per-box results are
-    handed on to later pieces. The rest is small, and each piece works it out again, so shapes stay in their engine.
+    If they ran early, the dynamic weights would cross a cut, and they are the head's largest tensor. Per-box results
+    are passed on to later segments. The rest is small, and each segment computes it again, so that no shape has to
+    pass from one engine to another.
     """
-    pieces = [*(_Piece(inputs_of(node)) for node in poolings), _Piece(graph.outputs)]
+    segments = [_Segment(inputs_of(node)) for node in poolings]
+    segments.append(_Segment(graph.outputs))
     per_box = _per_box_nodes(graph, poolings)
-    homes: dict[ir.Node, _Piece] = {}
-    for piece in pieces:
-        waiting, seen = list(piece.outputs), set()
+    computed_in: dict[ir.Node, _Segment] = {}
+    for segment in segments:
+        waiting, seen = list(segment.outputs), set()
         while waiting:
             value = waiting.pop()
             if value in seen or value.is_initializer():
@@ -53,15 +55,17 @@ def _divide(graph: ir.Graph, poolings: list[ir.Node]) -> list[_Piece]:
             seen.add(value)
             producer = value.producer()
             if producer is None or producer.domain:
-                piece.inputs.append(value)
-            elif producer in per_box and homes.setdefault(producer, piece) is not piece:
-                piece.inputs.append(value)
-                if value not in homes[producer].outputs:
-                    homes[producer].outputs.append(value)
+                segment.inputs.append(value)
+            elif producer in computed_in and computed_in[producer] is not segment:
+                segment.inputs.append(value)
+                if value not in computed_in[producer].outputs:
+                    computed_in[producer].outputs.append(value)
             else:
+                if producer in per_box:
+                    computed_in[producer] = segment
                 waiting.extend(inputs_of(producer))
-        piece.outputs = [value for value in piece.outputs if value not in piece.inputs]
-    return pieces
+        segment.outputs = [value for value in segment.outputs if value not in segment.inputs]
+    return segments
 
 
 def _name_dimensions(value: ir.Value) -> None:
@@ -71,32 +75,41 @@ def _name_dimensions(value: ir.Value) -> None:
     value.shape = ir.Shape(["batch", "boxes", *value.shape[2:]])
 
 
-def _extract(head: ir.Model, piece: _Piece) -> ir.Model:
-    graph = ir.convenience.extract(head.graph, piece.inputs, piece.outputs)
+def _extract(head: ir.Model, segment: _Segment) -> ir.Model:
+    graph = ir.convenience.extract(head.graph, segment.inputs, segment.outputs)
     graph.opset_imports.clear()
     graph.opset_imports[""] = head.opset_imports[""]
     return ir.Model(graph, ir_version=head.ir_version)
 
 
 def _launch_of(node: ir.Node) -> Pooling:
-    spec, (boxes, *others) = spec_of(node), map(name_of, inputs_of(node))
-    maps, fused = others[: len(spec.strides)], None
-    if dynamic := node.attributes.get_int("dynamic"):
+    """Describe the kernel launch that replaces a pooling node."""
+    spec = spec_of(node)
+    boxes, *others = map(name_of, inputs_of(node))
+    maps = others[: len(spec.strides)]
+    dynamic = node.attributes.get_int("dynamic")
+    fused = None
+    if dynamic:
         narrow, widen, parameters = others[len(maps) :]
         fused = Filter(narrow, widen, parameters, dynamic)
     return Pooling(spec, boxes, tuple(maps), name_of(node.outputs[0]), fused)
 
 
 def cut_at_poolings(head: ir.Model) -> list[ir.Model | Pooling]:
-    """Graphs of standard operators, and between them the poolings. Tensors keep their names across the cuts."""
+    """Return graphs of standard operators and the poolings between them, in running order.
+
+    Tensors keep their names across the cuts.
+    """
     poolings = pooling_nodes(head)
-    pieces = _divide(head.graph, poolings)
-    for value in (value for piece in pieces for value in piece.inputs if not value.is_graph_input()):
-        _name_dimensions(value)
+    segments = _partition(head.graph, poolings)
+    for segment in segments:
+        for value in segment.inputs:
+            if not value.is_graph_input():
+                _name_dimensions(value)
     plan: list[ir.Model | Pooling] = []
-    for piece, node in zip(pieces, [*poolings, None], strict=True):
-        if piece.outputs:
-            plan.append(_extract(head, piece))
+    for segment, node in zip(segments, [*poolings, None], strict=True):
+        if segment.outputs:
+            plan.append(_extract(head, segment))
         if node is not None:
             plan.append(_launch_of(node))
     return plan

@@ -1,7 +1,7 @@
-"""Joins each pooling with the instance interaction's filter after it, which one kernel can then run.
+"""Fuses each pooling with the dynamic filter after it (the instance interaction), so that one kernel runs both.
 
-The fused node is a pooling node with the attribute `dynamic` and three further inputs: every box's two matrices
-without their bias, and one FP16 weight of the two biases and the two norms' scales and shifts.
+The fused node is a pooling node with the attribute `dynamic` and three more inputs. Two hold every box's two
+matrices, without their bias. The third is one FP16 weight that holds both biases and both norms' scales and shifts.
 """
 
 from typing import NamedTuple
@@ -10,57 +10,74 @@ import numpy as np
 import onnx_ir as ir
 
 from ...plugins.kernels import FilteredRoiAlign
-from .editing import HALF, add_node, add_weight, array_of, inputs_of, name_of, tidy
+from .editing import (
+    HALF,
+    add_gemm_without_bias,
+    add_node,
+    add_weight,
+    array_of,
+    attributes_of,
+    inputs_of,
+    name_of,
+    producer_of,
+    tidy,
+)
 from .pooling import pooling_nodes, spec_of
 from .products import split_products
 
-_EPSILON = 1e-5  # the kernel's
+_EPSILON = 1e-5  # The fused kernel's layer norms always use this value.
 
 
 class _Layer(NamedTuple):
-    """relu(norm(x @ matrix)), where a Gemm makes each box's matrix."""
+    """The nodes of relu(norm(x @ matrix)), where a Gemm computes each box's matrix."""
 
     gemm: ir.Node
     norm: ir.Node
     result: ir.Value
 
 
-def _next(value: ir.Value, operator: str) -> ir.Node | None:
-    """The tensor's only reader, beyond any cast, if it is of this kind."""
+def _reader_past_casts(value: ir.Value, operator: str) -> ir.Node | None:
+    """Return the tensor's only reader, skipping any casts, if that reader is an `operator`."""
     readers = value.consumers()
     if len(readers) != 1:
         return None
     if readers[0].op_type == "Cast":
-        return _next(readers[0].outputs[0], operator)
+        return _reader_past_casts(readers[0].outputs[0], operator)
     return readers[0] if readers[0].op_type == operator else None
 
 
 def _layer_after(rows: ir.Value) -> _Layer | None:
-    """None also if part of it is in FP32, as where calibration saw that FP16 could overflow."""
-    product = _next(rows, "MatMul")
+    """Return the layer that reads `rows`, or None if there is none that the kernel can run.
+
+    The kernel cannot run a layer that is partly in FP32, as it is where calibration saw that FP16 could overflow.
+    """
+    product = _reader_past_casts(rows, "MatMul")
     if product is None or product.outputs[0].dtype != HALF:
         return None
-    reshape, norm = inputs_of(product)[1].producer(), _next(product.outputs[0], "LayerNormalization")
-    if reshape is None or reshape.op_type != "Reshape" or norm is None:
+    reshape = producer_of(inputs_of(product)[1], "Reshape")
+    norm = _reader_past_casts(product.outputs[0], "LayerNormalization")
+    if reshape is None or norm is None:
         return None
-    gemm, relu = inputs_of(reshape)[0].producer(), _next(norm.outputs[0], "Relu")
-    if gemm is None or gemm.op_type != "Gemm" or relu is None or relu.outputs[0].dtype != HALF:
+    gemm = producer_of(inputs_of(reshape)[0], "Gemm")
+    relu = _reader_past_casts(norm.outputs[0], "Relu")
+    if gemm is None or relu is None or relu.outputs[0].dtype != HALF:
         return None
-    constants = [*inputs_of(gemm)[2:], *inputs_of(norm)[1:]]
+    constants = [*inputs_of(gemm)[2:], *inputs_of(norm)[1:]]  # the bias, and the norm's scale and shift
     if len(constants) != 3 or not all(value.is_initializer() for value in constants):
         return None
-    usual_norm = np.isclose(norm.attributes.get_float("epsilon", _EPSILON), _EPSILON)
-    return _Layer(gemm, norm, relu.outputs[0]) if usual_norm else None
+    if not np.isclose(norm.attributes.get_float("epsilon", _EPSILON), _EPSILON):
+        return None
+    return _Layer(gemm, norm, relu.outputs[0])
 
 
 def _without_bias(graph: ir.Graph, gemm: ir.Node) -> ir.Value:
-    attributes = {name: attribute.value for name, attribute in gemm.attributes.items()}
-    matrices = add_node(graph, "Gemm", inputs_of(gemm)[:2], f"{gemm.outputs[0].name}.unbiased", **attributes)
+    matrices = add_gemm_without_bias(graph, gemm)
     matrices.type = ir.TensorType(HALF)
     return matrices
 
 
 def _fuse(graph: ir.Graph, pooling: ir.Node) -> bool:
+    """Fuse one pooling with its filter, and return whether that was possible."""
     rois = pooling.outputs[0]
     flattened = [reader.outputs[0] for reader in rois.consumers() if reader.op_type == "Reshape"]
     narrow = next(filter(None, map(_layer_after, flattened)), None)
@@ -76,7 +93,7 @@ def _fuse(graph: ir.Graph, pooling: ir.Node) -> bool:
     name = f"{name_of(rois)}.filtered"
     parameters = add_weight(graph, f"{name}.parameters", np.concatenate([*biases, *norms]).astype(np.float16))
     inputs = [*inputs_of(pooling), _without_bias(graph, narrow.gemm), _without_bias(graph, widen.gemm), parameters]
-    attributes = {key: attribute.value for key, attribute in pooling.attributes.items()}
+    attributes = attributes_of(pooling)
     filtered = ir.Value(name=name, type=ir.TensorType(HALF), shape=ir.Shape(["batch", "boxes", bins**2, channels]))
     attributes["dynamic"] = dynamic
     graph.append(ir.node(pooling.op_type, inputs, attributes, domain=pooling.domain, outputs=[filtered], name=name))
@@ -88,9 +105,9 @@ def _fuse(graph: ir.Graph, pooling: ir.Node) -> bool:
 
 
 def fuse_filters(head: ir.Model) -> int:
-    """Rewrite an FP16 head in place, and return the number of stages that the kernel takes.
+    """Rewrite an FP16 head in place, and return the number of stages that were fused.
 
-    The first stage keeps a plain pooling too, since its boxes' features start as the mean of their RoIs.
+    The first stage also keeps a plain pooling, since its boxes' features start as the mean of their RoIs.
     """
     split_products(head)
     fused = sum(_fuse(head.graph, node) for node in pooling_nodes(head))

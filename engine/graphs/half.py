@@ -1,10 +1,11 @@
 """Casts a graph's network to FP16 and leaves its geometry in FP32.
 
-A strongly typed TensorRT engine computes each node in the type of its inputs, so the graph decides.
-The network is every layer with weights, pooling, and whatever lies on a path between those. The
-image before its normalisation, the time tables, box decoding and the DDIM update lie on
-no such path. Normalisations do, but stay in FP32, since their sums of squares overflow first. So does
-every node that touches a tensor which calibration saw come near FP16's limit.
+A strongly typed TensorRT engine computes each node in the type of its inputs, so the graph sets the precision.
+The network consists of the layers with weights, the poolings, and every node on a path between two of those. The
+image before its normalisation, the time tables, box decoding and the DDIM update lie on no such path.
+
+Two kinds of node in the network stay in FP32: layer norms, whose sums of squares overflow first, and any node
+that touches a tensor which came near FP16's limit during calibration.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -13,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...errors import DiffdetError
-from .editing import FLOAT, HALF, add_cast, add_weight, array_of, cast_output, inputs_of, name_of, tidy
+from .editing import FLOAT, HALF, add_cast, add_weight, array_of, cast_output, inputs_of, name_of, redirect, tidy
 
 LAYERS = {"Conv", "Gemm", "MatMul"}
 _QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
@@ -22,7 +23,7 @@ _ALWAYS_FP32 = {"LayerNormalization"}
 
 
 def _data_inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs that share the node's own type."""
+    """Return the inputs that have the type in which the node computes."""
     if node.domain:
         return inputs_of(node)[1:]  # pooling takes its boxes first
     return inputs_of(node)[:1] if node.op_type == "Resize" else inputs_of(node)
@@ -40,11 +41,13 @@ def _readers(node: ir.Node) -> Iterable[ir.Node]:
 
 def _producers(values: Iterable[ir.Value]) -> Iterable[ir.Node]:
     for value in filter(_carries_activations, values):
-        if (producer := value.producer()) is not None:
+        producer = value.producer()
+        if producer is not None:
             yield producer
 
 
-def _reach(start: Iterable[ir.Node], neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
+def _reachable(start: Iterable[ir.Node], neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
+    """Return the `start` nodes and every node that following `neighbours` leads to."""
     seen, waiting = set(), list(start)
     while waiting:
         node = waiting.pop()
@@ -55,16 +58,16 @@ def _reach(start: Iterable[ir.Node], neighbours: Callable[[ir.Node], Iterable[ir
 
 
 def network(graph: ir.Graph, maps: Collection[str]) -> set[ir.Node]:
-    """The nodes to run in FP16. `maps` names the feature maps, which the head's pooling goes on to read."""
+    """Return the nodes to run in FP16. `maps` names the feature maps, which the head's poolings read."""
     layers = [node for node in graph if node.op_type in LAYERS or node.domain]
     ends = [*layers, *_producers(output for output in graph.outputs if output.name in maps)]
-    between = _reach(layers, _readers) & _reach(ends, lambda node: _producers(_data_inputs(node)))
+    between = _reachable(layers, _readers) & _reachable(ends, lambda node: _producers(_data_inputs(node)))
     quantisers = {node for node in graph if node.op_type in _QUANTISERS}
     return {node for node in between if node.op_type not in _ALWAYS_FP32} | quantisers
 
 
 def half_weight(graph: ir.Graph, weight: ir.Value, name: str) -> ir.Value:
-    """Add an FP16 copy of an FP32 weight."""
+    """Add an FP16 copy of an FP32 weight and return it. Raise DiffdetError if a value would overflow."""
     values = array_of(weight)
     if (abs(values[np.isfinite(values)]) > np.finfo(np.float16).max).any():
         raise DiffdetError(f"the weight {weight.name} does not fit in FP16; run 'diffdet calibrate', or use fp32")
@@ -72,13 +75,13 @@ def half_weight(graph: ir.Graph, weight: ir.Value, name: str) -> ir.Value:
 
 
 class _Conversions:
-    """Gives a tensor in the type that its reader needs. Each is converted at most once."""
+    """Converts tensors to the type that their readers need. Each tensor is converted at most once."""
 
     def __init__(self, graph: ir.Graph, prefix: str = "") -> None:
         self._graph, self._prefix = graph, prefix
         self._converted: dict[ir.Value, ir.Value] = {}
 
-    def feed(self, node: ir.Node, in_half: Collection[ir.Value] = ()) -> None:
+    def convert_inputs(self, node: ir.Node, in_half: Collection[ir.Value] = ()) -> None:
         """Make `node` read the inputs `in_half` as FP16, and its other floating-point inputs as FP32."""
         for index, value in enumerate(node.inputs):
             if value is None or value.dtype not in (FLOAT, HALF):
@@ -98,9 +101,9 @@ class _Conversions:
 
 
 def cast_to_half(model: ir.Model, maps: Collection[str], fp32_tensors: Collection[str] = ()) -> None:
-    """Rewrite a model from `load` in place.
+    """Cast the network of a model from `editing.load` to FP16, in place.
 
-    The feature `maps` cross between the graphs in FP16. The tensors named in `fp32_tensors` stay in FP32.
+    The feature `maps` pass from the backbone to the head in FP16. The tensors named in `fp32_tensors` stay in FP32.
     """
     graph, fp32_tensors = model.graph, set(fp32_tensors)
     if any(node.op_type in _QUANTISERS for node in graph):
@@ -121,7 +124,7 @@ def cast_to_half(model: ir.Model, maps: Collection[str], fp32_tensors: Collectio
     conversions = _Conversions(graph)
     for node in list(graph):
         if node.op_type != "Shape":
-            conversions.feed(node, _data_inputs(node) if node in half_nodes else ())
+            conversions.convert_inputs(node, _data_inputs(node) if node in half_nodes else ())
         if node.op_type == "Cast" and node in half_nodes:
             node.attributes.add(ir.AttrInt64("to", HALF))
     for index, output in enumerate(graph.outputs):
@@ -140,13 +143,12 @@ def round_each_node(model: ir.Model) -> None:
     nodes = [node for node in graph if node.op_type not in ("Cast", "Shape")]
     conversions = _Conversions(graph, "read.")
     for node in nodes:
-        conversions.feed(node)
+        conversions.convert_inputs(node)
     for result in [output for node in nodes for output in node.outputs if output.dtype == HALF]:
-        name, readers = name_of(result), result.uses()
+        name, uses = name_of(result), result.uses()
         result.name, result.type = f"{name}.exact", ir.TensorType(FLOAT)
         rounded = add_cast(graph, result, HALF, name)
-        for reader, index in readers:
-            reader.replace_input_with(index, rounded)
+        redirect(uses, rounded)
         if result.is_graph_output():
             graph.outputs[graph.outputs.index(result)] = rounded
     tidy(model)

@@ -1,8 +1,8 @@
-"""Spares an engine the copies that put its feature maps in channels-last order.
+"""Removes the copies that put the backbone's feature maps in channels-last order.
 
 ONNX's convolutions are channels-first, so the backbone ends in a Transpose for each map. TensorRT's convolutions
 write channels-last memory already, yet it runs each Transpose as a copy. An output that keeps its channels-first
-dimensions, and is declared to lie channels-last in memory, holds the same bytes without one.
+dimensions, and is declared to be channels-last in memory, holds the same bytes without the copy.
 """
 
 import onnx_ir as ir
@@ -14,7 +14,7 @@ _HALF_VECTOR = 8  # TensorRT's channels-last format for FP16 pads the channels t
 
 
 def _channels_first_source(output: ir.Value) -> ir.Value | None:
-    """The map that this output is a channels-last copy of, if that map can take its place."""
+    """Return the map that this output is a channels-last copy of, if that map can replace it."""
     transpose = output.producer()
     if transpose is None or transpose.op_type != "Transpose" or output.uses() or output.shape is None:
         return None
@@ -29,7 +29,10 @@ def _channels_first_source(output: ir.Value) -> ir.Value | None:
 
 
 def drop_output_transposes(model: ir.Model) -> set[str]:
-    """Make the maps channels-first outputs, in place. Returns their names, for `Library.store_channels_last`."""
+    """Make the maps channels-first outputs, in place, and return their names.
+
+    The caller must tell TensorRT to store those outputs channels-last.
+    """
     graph, names = model.graph, set()
     for index, output in enumerate(graph.outputs):
         source, transpose = _channels_first_source(output), output.producer()

@@ -1,5 +1,6 @@
-"""From a bundle's portable graphs to those that TensorRT parses."""
+"""Turns a bundle's portable graphs into the graphs that TensorRT compiles."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
@@ -11,15 +12,16 @@ from .half import cast_to_half
 from .plan import KERNEL, PLUGIN, Pooling
 from .pooling import pooled_maps, use_plugin, use_standard_operators
 from .shortcuts import join_shortcuts
-from .weighing import weigh_by_sums
+from .weighted_sums import use_weighted_sums
 
 
 def at_precision(
     graphs: Mapping[str, bytes], precision: str, fp32_tensors: Mapping[str, Collection[str]]
 ) -> dict[str, ir.Model]:
-    """The backbone and the head, typed as an engine computes them. In each, the `fp32_tensors` tensors stay in FP32.
+    """Return the backbone and the head, with the types in which an engine computes them.
 
-    For INT8 the `graphs` have their Q/DQ nodes, and the rest of the network is in FP16.
+    `fp32_tensors` names, for each graph, the tensors that stay in FP32. For INT8 the `graphs` must have their Q/DQ
+    nodes already, and the rest of the network is cast to FP16.
     """
     models = {name: load(content) for name, content in graphs.items()}
     if precision != "fp32":
@@ -30,7 +32,7 @@ def at_precision(
 
 
 def lower_backbone(backbone: ir.Model) -> ir.Model:
-    """The graph to compile. This rewrites `backbone`."""
+    """Rewrite the backbone for TensorRT in place, and return it."""
     join_shortcuts(backbone)
     # TensorRT lets only a cast read a uint8 input, so the image's shape is taken from its cast.
     for image in backbone.graph.inputs:
@@ -44,24 +46,31 @@ def lower_backbone(backbone: ir.Model) -> ir.Model:
 
 
 def lower_head(head: ir.Model, route: str) -> list[ir.Model | Pooling]:
-    """The graphs to compile and the kernel's launches between them, in order. This may rewrite `head`."""
+    """Return the graphs to compile and the kernel launches between them, in running order.
+
+    `route` is one of `plan.KERNEL`, `plan.PLUGIN` and `plan.STANDARD`. The last two rewrite `head` in place, and
+    return it as the only graph.
+    """
     if route == KERNEL:
         return cut_at_poolings(head)
     if route == PLUGIN:
         use_plugin(head)
     else:
         use_standard_operators(head)
-        weigh_by_sums(head)
+        use_weighted_sums(head)
     return [head]
 
 
 def input_shapes(model: ir.Model, shape: Shape) -> dict[str, tuple[int, ...]]:
-    """Each input's dimensions. Dynamic ones are named as `Shape`'s fields, over a stride: "height/8"."""
+    """Return each input's dimensions for a frame of this `shape`.
+
+    A dynamic dimension is named after a field of `Shape`, and may be divided by a stride, as in "height/8".
+    """
 
     def length(dim: int | ir.SymbolicDim) -> int:
         if isinstance(dim, int):
             return dim
         name, _, stride = str(dim.value).partition("/")
-        return -(-getattr(shape, name) // int(stride or 1))
+        return math.ceil(getattr(shape, name) / int(stride or 1))
 
     return {name_of(value): tuple(map(length, value.shape or ())) for value in model.graph.inputs}

@@ -1,4 +1,4 @@
-"""The head as a frame runs it: engines, with launches of the RoIAlign kernel between them."""
+"""Describes the launches of the RoIAlign kernel that run between the head's engines."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 from ...plugins.kernels import PoolSpec
 
 PLUGIN, KERNEL, STANDARD = "plugin", "kernel", "standard operators"
-"""The routes by which pooling runs beside or inside TensorRT's engines."""
+"""The routes by which pooling can run: as a plugin in an engine, as a kernel between engines, or as plain ONNX."""
 
 
 @dataclass(frozen=True)
 class Filter:
-    """What the fused kernel needs beyond pooling: the tensors of the boxes' two matrices, and a stored weight."""
+    """The names of the extra tensors that the kernel reads when it also runs the dynamic filter."""
 
-    narrow: str
-    widen: str
-    parameters: str
-    dynamic: int
+    narrow: str  # each box's first matrix, (channels, dynamic)
+    widen: str  # each box's second matrix, (dynamic, channels)
+    parameters: str  # a stored weight with both biases and both norms' scales and shifts
+    dynamic: int  # the number of channels between the two matrices
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,42 @@
-"""Splits a matrix product at its weights, so that its result need not be copied apart.
+"""Splits a matrix product's weights instead of its result, which saves copying the result.
 
-The dynamic weights are the head's largest tensor: one product makes both matrices of every box.
+This matters for the dynamic weights, the head's largest tensor: one product computes both matrices of every box.
 """
 
 import numpy as np
 import onnx_ir as ir
 
-from .editing import add_node, add_weight, array_of, inputs_of, name_of, tidy
+from .editing import add_node, add_weight, array_of, attributes_of, inputs_of, name_of, tidy
 
 _CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 
 
 def _is_weight(value: ir.Value) -> bool:
-    """Whether it is stored in the graph, perhaps in FP16 or INT8 behind the nodes that convert it."""
+    """Return whether this is stored in the graph, perhaps in FP16 or INT8 behind the nodes that convert it."""
     producer = value.producer()
     if producer is None:
         return value.is_initializer()
     return producer.op_type in _CONVERSIONS and all(map(_is_weight, inputs_of(producer)))
 
 
-def _part(graph: ir.Graph, weight: ir.Value, axis: int, index: int, count: int) -> ir.Value:
-    """One of `count` equal parts of a weight."""
+def _weight_part(graph: ir.Graph, weight: ir.Value, axis: int, index: int, count: int) -> ir.Value:
+    """Split a weight into `count` equal parts along `axis`, and return part `index` with its conversion nodes."""
     name, producer = f"{name_of(weight)}.part{index}", weight.producer()
     if name in graph.initializers:  # a scale that both quantisers read
         return graph.initializers[name]
     if producer is None:
         return add_weight(graph, name, np.ascontiguousarray(np.split(array_of(weight), count, axis)[index]))
     stored, *scales = inputs_of(producer)
-    inputs = [_part(graph, stored, axis, index, count)]
-    for scale in scales:  # and zero points: one for all, or one for each output
-        inputs.append(_part(graph, scale, 0, index, count) if array_of(scale).size > 1 else scale)
-    attributes = {key: attribute.value for key, attribute in producer.attributes.items()}
-    part = add_node(graph, producer.op_type, inputs, name, **attributes)
+    inputs = [_weight_part(graph, stored, axis, index, count)]
+    for scale in scales:  # Scales and zero points are either per tensor or per output channel.
+        inputs.append(_weight_part(graph, scale, 0, index, count) if array_of(scale).size > 1 else scale)
+    part = add_node(graph, producer.op_type, inputs, name, **attributes_of(producer))
     part.type = weight.type
     return part
 
 
 def _splits_a_product(node: ir.Node) -> bool:
-    """Whether it cuts the columns of a Gemm with stored weights into equal parts, and is that Gemm's only reader."""
+    """Return whether this node is the only reader of a Gemm with stored weights, and splits its columns evenly."""
     if node.op_type != "Split" or len(inputs_of(node)) > 1 or node.attributes.get_int("axis") not in (1, -1):
         return False
     whole = inputs_of(node)[0]
@@ -55,12 +54,12 @@ def split_products(model: ir.Model) -> None:
         product = inputs_of(split)[0].producer()
         assert product is not None
         features, weight, *biases = inputs_of(product)
-        columns = 0 if product.attributes.get_int("transB") else 1
-        attributes = {key: attribute.value for key, attribute in product.attributes.items()}
+        column_axis = 0 if product.attributes.get_int("transB") else 1
+        attributes = attributes_of(product)
         count = len(split.outputs)
         for index, output in enumerate(split.outputs):
-            inputs = [features, _part(graph, weight, columns, index, count)]
-            inputs += [_part(graph, bias, -1, index, count) for bias in biases]
+            inputs = [features, _weight_part(graph, weight, column_axis, index, count)]
+            inputs += [_weight_part(graph, bias, -1, index, count) for bias in biases]
             part = add_node(graph, "Gemm", inputs, name_of(output), **attributes)
             part.type, part.shape = output.type, output.shape
             output.replace_all_uses_with(part, replace_graph_outputs=True)

@@ -1,7 +1,8 @@
-"""Joins the two widening convolutions of a ResNet's first bottleneck, so that only their sum is ever stored.
+"""Merges the two widening convolutions of a ResNet's first bottleneck, so that only their sum is stored.
 
-conv(x) + conv(y) is one convolution of x and y concatenated. Those are the narrow maps, so copying one costs
-less than writing a wide map and reading it back. With a stride in the shortcut the copy would cost as much as it saves.
+conv(x) + conv(y) equals one convolution of x and y concatenated. x and y are the narrow maps, so copying them costs
+less than writing a wide map and reading it back. A strided shortcut is left alone: the copy would cost as much as
+it saves.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from .editing import add_node, add_weight, array_of, inputs_of, name_of, tidy
 
 
 def _keeps_size(node: ir.Node) -> bool:
+    """Return whether this is a ReLU, or a convolution whose output has the height and width of its input."""
     if node.op_type != "Conv":
         return node.op_type == "Relu"
     filters = inputs_of(node)[1]
@@ -23,7 +25,10 @@ def _keeps_size(node: ir.Node) -> bool:
 
 
 def _has_size_of(value: ir.Value, source: ir.Value) -> bool:
-    """Shape inference cannot tell with dynamic sizes, so follow the layers from one to the other."""
+    """Return whether `value` is computed from `source` by layers that keep the size.
+
+    Shape inference cannot tell this when the sizes are dynamic.
+    """
     while value is not source:
         producer = value.producer()
         if producer is None or not _keeps_size(producer):
@@ -33,7 +38,7 @@ def _has_size_of(value: ir.Value, source: ir.Value) -> bool:
 
 
 def _pointwise_convolution(term: ir.Value) -> ir.Node | None:
-    """The plain 1 x 1 convolution, with a bias, that makes this term of a sum and nothing else."""
+    """Return the plain 1 x 1 convolution with a bias that computes this term of a sum, if only the sum reads it."""
     conv = term.producer()
     if conv is None or conv.op_type != "Conv" or len(term.uses()) > 1 or term.is_graph_output():
         return None
@@ -51,7 +56,7 @@ def join_shortcuts(model: ir.Model) -> None:
         if first is None or second is None:
             continue
         maps, filters, biases = zip(inputs_of(first), inputs_of(second), strict=True)
-        joined = np.concatenate([array_of(own) for own in filters], 1)
+        joined = np.concatenate([array_of(weight) for weight in filters], 1)
         widens = joined.shape[0] > joined.shape[1]
         if not widens or not (_has_size_of(maps[0], maps[1]) or _has_size_of(maps[1], maps[0])):
             continue

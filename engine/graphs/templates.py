@@ -1,4 +1,8 @@
-"""Adds parts to a graph that are written as functions in ONNX's text form."""
+"""Adds nodes to a graph from templates, which are functions in ONNX's text form.
+
+Several templates use a Scan to work through their rows in chunks. Their tensors' names call one iteration of the
+Scan a `turn`, the number of iterations `turns`, and the number of rows in a chunk `each`.
+"""
 
 from collections.abc import Sequence
 
@@ -9,8 +13,10 @@ import onnx_ir as ir
 from .editing import add_weight
 
 DOMAIN = "diffdet.cpu"
+MAX_BOXES_PER_CHUNK = 16
+_VALUES_IN_CACHE = 1 << 20
 
-EQUAL_TURNS = """
+EQUAL_CHUNKS = """
     last = Sub(count, one)
     full_turns = Div(last, most)
     turns = Add(full_turns, one)
@@ -24,17 +30,22 @@ EQUAL_TURNS = """
     dealt = Add(firsts, within)
     filled = Min(dealt, last)
 """
-"""Nodes that deal `count` rows into equal turns of a Scan, each of `most` rows at most.
+"""Nodes that divide `count` rows into equal chunks of at most `most` rows.
 
-They also read the scalars `zero` and `one`. They give `each`, and `filled` (turns, each): the index of every row,
-with the last one repeated to fill up the last turn.
+They also read the scalars `zero` and `one`. They compute the chunk size `each`, and `filled` (turns, each), which
+holds the index of every row. The last index is repeated to pad the last chunk.
 """
 
 
-def call(model: ir.Model, text: str, inputs: Sequence[ir.Value | np.ndarray], name: str) -> ir.Value:
-    """Append a call of the function `text`, which is "(inputs) => (output) { nodes }", and return its output.
+def boxes_per_chunk(values_per_box: int) -> int:
+    """Return how many boxes one iteration of a Scan can take while their values still fit in a CPU's cache."""
+    return max(1, min(MAX_BOXES_PER_CHUNK, _VALUES_IN_CACHE // values_per_box))
 
-    Arrays become weights. Call `tidy` if an earlier node is to read the output.
+
+def add_function_call(model: ir.Model, text: str, inputs: Sequence[ir.Value | np.ndarray], name: str) -> ir.Value:
+    """Append a call of the function `text`, which reads "(inputs) => (output) { nodes }", and return its output.
+
+    Arrays among the `inputs` become weights. Sort the graph afterwards if an earlier node reads the output.
     """
     operator = f"Part{len(model.functions)}"
     header = f'<domain: "{DOMAIN}", opset_import: ["": {model.opset_imports[""]}]> {operator}'
@@ -48,11 +59,3 @@ def call(model: ir.Model, text: str, inputs: Sequence[ir.Value | np.ndarray], na
     node = ir.node(operator, values, domain=DOMAIN, outputs=[ir.Value(name=name)], name=name)
     model.graph.append(node)
     return node.outputs[0]
-
-
-def sole_reader(value: ir.Value, *operators: str) -> ir.Node | None:
-    """The one node that reads a tensor's values, if it is one of `operators`."""
-    readers = [reader for reader in value.consumers() if reader.op_type != "Shape"]
-    if len(readers) == 1 and readers[0].op_type in operators and not value.is_graph_output():
-        return readers[0]
-    return None

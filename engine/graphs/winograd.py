@@ -1,18 +1,20 @@
 """Winograd's F(4 x 4, 3 x 3) for a CPU: 36 products for 16 outputs, where a direct convolution takes 144.
 
-A patch d of 6 x 6 cells and a filter g give the tile A^T [(G g G^T) * (B^T d B)] A. Each transform is one matrix
-product on flattened patches, and a Scan takes a few patches at a time, so that they stay in the cache.
+A patch d of 6 x 6 cells and a filter g give the output tile A^T [(G g G^T) * (B^T d B)] A. Each transform is one
+matrix product on flattened patches, and a Scan takes the patches in chunks, so that they stay in the cache.
+
+In the templates, `of_patch` is B^T and `of_products` is A^T. `templates` explains `turn`, `turns` and `each`.
 """
 
 import numpy as np
 import onnx_ir as ir
 
-from .editing import FLOAT, add_node, array_of, inputs_of, name_of
-from .templates import EQUAL_TURNS, call, sole_reader
+from .editing import FLOAT, add_node, array_of, inputs_of, name_of, sole_reader
+from .templates import EQUAL_CHUNKS, add_function_call
 
-_FEWEST_CHANNELS = 128  # with fewer, the transforms and copies cost as much as is saved
-_PATCHES = 128  # at most, in one turn of the Scan
-_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity. These round less than the usual 0, 1 and 2.
+_MIN_CHANNELS = 128  # with fewer, the transforms and copies cost as much as is saved
+_MAX_PATCHES_PER_CHUNK = 128
+_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # The sixth is infinity. These round less than the usual 0, ±1 and ±2.
 
 _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
     zero = Constant<value_int = 0>()
@@ -43,7 +45,7 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
     down = Div(spare_height, four)
     across = Div(spare_width, four)
 
-    # The first row of each patch (batch, down, across).
+    # Compute the table row of each patch's top left cell, (batch, down, across).
     image = Range(zero, batch, one)
     images = Unsqueeze(image, last_axes)
     top = Range(zero, height, four)
@@ -55,9 +57,9 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
     corners = Add(patch_starts, lefts)
     corner = Reshape(corners, flat)
 
-    # Deal the patches into equal turns, and fill up the last turn with the last patch: rows (turns, 36, each).
+    # Divide the patches into equal chunks, padded with the last patch. `rows` is (turns, 36, each).
     count = Size(corner)
-    EQUAL_TURNS
+    EQUAL_CHUNKS
     turn_patches = Unsqueeze(filled, second_axis)
     dealt_corners = Gather(corner, turn_patches)
     cell_down = Constant<value = int64[36, 1] {CELL_DOWN}>()
@@ -70,7 +72,7 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
     by_output = Constant<value_ints = [-1, OUTPUTS]>()
     TILES
 
-    # Each output cell's row among the tiles (turns, 16, each).
+    # Compute each output cell's row in the tiles, which are laid out as (turns, 16, each).
     row = Range(zero, height, one)
     y = Unsqueeze(row, last_axis)
     x = Range(zero, width, one)
@@ -94,7 +96,7 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
     result = Gather(outputs, places)
 }"""
 
-_TURN = """
+_CHUNK = """
     patches = Gather(table, turn_rows)
     flat_patches = Flatten(patches)
     flat_spectra = MatMul(of_patch, flat_patches)
@@ -105,8 +107,8 @@ _TURN = """
     sums = Reshape(flat_tiles, by_output)
     FINISH
 """
-_SCANNED = f"tiles = Scan<num_scan_inputs = 1, body = convolve (turn_rows) => (turn_tiles) {{{_TURN}}}>(rows)"
-_AT_ONCE = f"turn_rows = Flatten<axis = 2>(rows) {_TURN} tiles = Identity(turn_tiles)"
+_SCANNED = f"tiles = Scan<num_scan_inputs = 1, body = convolve (turn_rows) => (turn_tiles) {{{_CHUNK}}}>(rows)"
+_AT_ONCE = f"turn_rows = Flatten<axis = 2>(rows) {_CHUNK} tiles = Identity(turn_tiles)"
 
 # OpenVINO keeps a convolution's result channels-last, and sees that this transposition is free only in three axes.
 _CELLS_IN_THREE_AXES = """(planes) => (cells) {
@@ -121,23 +123,23 @@ _CELLS_IN_THREE_AXES = """(planes) => (cells) {
 
 
 def _transforms() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Toom-Cook's B^T (36, 36), G (36, 9) and A^T (16, 36), each for both axes at once."""
+    """Return the Toom-Cook matrices B^T (36, 36), G (36, 9) and A^T (16, 36), each for both axes at once."""
 
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
-    of_patch, of_filter, of_products = np.linalg.inv(evaluation(6)).T, evaluation(3), evaluation(4).T
-    return np.kron(of_patch, of_patch), np.kron(of_filter, of_filter), np.kron(of_products, of_products)
+    b_t, g, a_t = np.linalg.inv(evaluation(6)).T, evaluation(3), evaluation(4).T
+    return np.kron(b_t, b_t), np.kron(g, g), np.kron(a_t, a_t)
 
 
-def _pays(node: ir.Node) -> bool:
-    """Whether it is a plain, wide 3 x 3 convolution with FP32 weights that keeps its map's size."""
+def _benefits(node: ir.Node) -> bool:
+    """Return whether this is a plain, wide 3 x 3 convolution with FP32 weights that keeps its map's size."""
     if node.op_type != "Conv" or not all(value.is_initializer() for value in inputs_of(node)[1:]):
         return False
     filters, attributes = array_of(inputs_of(node)[1]), node.attributes
     steps = {*attributes.get_ints("strides", ()), *attributes.get_ints("dilations", ())}
     plain = steps <= {1} and attributes.get_int("group", 1) == 1 and set(attributes.get_ints("pads", ())) == {1}
-    return plain and filters.shape[2:] == (3, 3) and min(filters.shape[:2]) >= _FEWEST_CHANNELS
+    return plain and filters.shape[2:] == (3, 3) and min(filters.shape[:2]) >= _MIN_CHANNELS
 
 
 def _transposed(graph: ir.Graph, value: ir.Value, order: list[int], name: str) -> ir.Value:
@@ -145,23 +147,23 @@ def _transposed(graph: ir.Graph, value: ir.Value, order: list[int], name: str) -
 
 
 def use_winograd(model: ir.Model, scanned: bool = True) -> None:
-    """Rewrite the convolutions where it pays, in a model from `load`. Call `tidy` afterwards.
+    """Rewrite the convolutions that benefit, in a model from `editing.load`. Sort the graph afterwards.
 
-    Unless `scanned`, one turn takes all the patches. That form is for OpenVINO, whose loops are slow.
+    With `scanned=False` there is no Scan, and all patches are one chunk. That suits OpenVINO, whose loops are slow.
     """
     graph = model.graph
-    of_patch, of_filter, of_products = (matrix.astype(np.float32) for matrix in _transforms())
-    for conv in list(filter(_pays, graph)):
+    b_t, g, a_t = (matrix.astype(np.float32) for matrix in _transforms())
+    for conv in list(filter(_benefits, graph)):
         planes, weight, *biases = inputs_of(conv)
         outputs, inputs = array_of(weight).shape[:2]
-        filters = (of_filter @ array_of(weight).transpose(2, 3, 1, 0).reshape(9, -1)).reshape(36, inputs, outputs)
+        filters = (g @ array_of(weight).transpose(2, 3, 1, 0).reshape(9, -1)).reshape(36, inputs, outputs)
         bias = biases[0] if biases else np.zeros(outputs, np.float32)
         relu = sole_reader(conv.outputs[0], "Relu") if len(conv.outputs[0].uses()) == 1 else None
         replaced = (relu or conv).outputs[0]
         fields = {
-            "EQUAL_TURNS": EQUAL_TURNS,
+            "EQUAL_CHUNKS": EQUAL_CHUNKS,
             "TILES": _SCANNED if scanned else _AT_ONCE,
-            "PATCHES": _PATCHES if scanned else np.iinfo(np.int32).max,
+            "PATCHES": _MAX_PATCHES_PER_CHUNK if scanned else np.iinfo(np.int32).max,
             "INPUTS": inputs,
             "OUTPUTS": outputs,
             "CELL_DOWN": ", ".join(str(cell // 6) for cell in range(36)),
@@ -175,8 +177,8 @@ def use_winograd(model: ir.Model, scanned: bool = True) -> None:
         if scanned:
             cells = _transposed(graph, planes, [0, 2, 3, 1], f"{name}.cells")
         else:
-            cells = call(model, _CELLS_IN_THREE_AXES, [planes], f"{name}.cells")
-        convolved = call(model, text, [cells, of_patch, filters, of_products, bias], f"{name}.winograd")
+            cells = add_function_call(model, _CELLS_IN_THREE_AXES, [planes], f"{name}.cells")
+        convolved = add_function_call(model, text, [cells, b_t, filters, a_t, bias], f"{name}.winograd")
         replaced.name = f"{name}.direct"
         result = _transposed(graph, convolved, [0, 3, 1, 2], name)
         result.type, result.shape = ir.TensorType(FLOAT), replaced.shape

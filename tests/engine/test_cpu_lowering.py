@@ -33,7 +33,7 @@ def test_winograd_gives_the_convolution_at_any_size(last, scanned):
     tidy(model)
     assert not any(node.op_type == "Conv" for node in model.graph)
     direct, fast = Session(content), Session(serialise(model))
-    for batch, height, width in [(1, 1, 1), (1, 8, 4), (2, 7, 10), (3, 25, 38)]:  # the last fills up a second turn
+    for batch, height, width in [(1, 1, 1), (1, 8, 4), (2, 7, 10), (3, 25, 38)]:  # the last pads a second chunk
         inputs = {"x": np.random.default_rng(1).standard_normal((batch, 128, height, width), np.float32)}
         np.testing.assert_allclose(fast(inputs)["y"], direct(inputs)["y"], atol=1e-3)  # of values up to 150
 
@@ -55,7 +55,7 @@ def graphs():
 
 @pytest.fixture(scope="module")
 def backends(graphs):
-    return [OnnxRuntimeBackend.of(own) for own in graphs]
+    return [OnnxRuntimeBackend.of(variant) for variant in graphs]
 
 
 def encode(backend, seed=0):
@@ -70,7 +70,7 @@ def step(backend, features, boxes):
 
 
 def test_the_head_has_no_tensor_of_every_pair_of_boxes_and_splits_no_dynamic_weights(graphs):
-    stored, lowered = ({node.op_type for node in parse(own["head"]).graph} for own in graphs)
+    stored, lowered = ({node.op_type for node in parse(variant["head"]).graph} for variant in graphs)
     assert "Softmax" in stored - lowered
     gemms = [node for node in parse(graphs[1]["head"]).graph if node.op_type == "Gemm"]
     assert sum(len(node.inputs) == 2 for node in gemms) == 2  # their bias is added in the Scan
@@ -80,9 +80,9 @@ def test_the_head_has_no_tensor_of_every_pair_of_boxes_and_splits_no_dynamic_wei
 def test_a_step_is_the_stored_heads_for_any_number_of_boxes(backends, boxes):
     stored, lowered = backends
     features = encode(stored)  # its maps lie in no table
-    wanted, found = step(stored, features, boxes), step(lowered, features, boxes)
-    np.testing.assert_allclose(found.boxes, wanted.boxes, atol=5e-3)
-    np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-4)
+    wanted, actual = step(stored, features, boxes), step(lowered, features, boxes)
+    np.testing.assert_allclose(actual.boxes, wanted.boxes, atol=5e-3)
+    np.testing.assert_allclose(actual.scores, wanted.scores, atol=1e-4)
 
 
 def test_the_maps_lie_in_a_table_that_the_next_image_leaves_alone(backends):

@@ -69,7 +69,7 @@ def test_a_cpu_without_bf16_refuses_it(monkeypatch):
 
 @needs_openvino
 def test_bf16_keeps_the_coordinates_in_fp32(monkeypatch):
-    monkeypatch.setattr("diffdet.engine.graphs.openvino._NARROWEST_IN_BF16", 0)  # so this head is cast too
+    monkeypatch.setattr("diffdet.engine.graphs.openvino._MIN_BF16_CHANNELS", 0)  # so this head is cast too
     if not openvino.has_bf16():
         pytest.skip("this CPU has no BF16")
     image = radar_scene(128, 640)[0]

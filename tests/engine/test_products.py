@@ -38,9 +38,9 @@ def test_a_split_product_gives_the_same_parts_without_a_split(kind):
     split_products(model)
     assert [node.op_type for node in model.graph if node.op_type in ("Gemm", "Split")] == ["Gemm", "Gemm"]
     inputs = {"x": np.random.default_rng(1).random((5, 4), np.float32)}
-    found, wanted = Session(serialise(model))(inputs), Session(content)(inputs)
+    actual, wanted = Session(serialise(model))(inputs), Session(content)(inputs)
     for name in "ab":
-        np.testing.assert_allclose(found[name], wanted[name], rtol=1e-5, atol=1e-5)
+        np.testing.assert_allclose(actual[name], wanted[name], rtol=1e-5, atol=1e-5)
 
 
 def test_a_product_that_is_also_read_whole_stays():
