@@ -19,29 +19,29 @@ from ..engine.detector import Detector
 from ..engine.graphs.editing import serialise
 from ..engine.graphs.plan import STANDARD
 from ..engine.settings import Options
-from ..export.package.contents import as_input
 from ..export.package.graph import CPU, INPUT, Package, assemble
+from ..export.package.writing import as_input
 
 
 def median_times(calls: dict[str, Callable[[], object]], runs: int) -> dict[str, float]:
-    """Seconds of processor time. The calls take turns, after one run each that is not counted."""
+    """Return each call's median processor time in seconds. The calls are interleaved, after one warm-up each."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(runs + 1):
         for name, call in calls.items():
             start = time.process_time()
             call()
             times[name].append(time.process_time() - start)
-    return {name: float(np.median(own[1:])) for name, own in times.items()}
+    return {name: float(np.median(durations[1:])) for name, durations in times.items()}
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("image", type=Path)
-    parser.add_argument("--model", type=Path)
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--boxes", type=int)
-    parser.add_argument("--ensemble", choices=ENSEMBLES)
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("image", type=Path, help="the image to detect in, which also sets the package's size")
+    parser.add_argument("--model", type=Path, help="a bundle (default: the built-in model)")
+    parser.add_argument("--steps", type=int, help="DDIM steps (default: the bundle's)")
+    parser.add_argument("--boxes", type=int, help="noisy boxes (default: the bundle's)")
+    parser.add_argument("--ensemble", choices=ENSEMBLES, help="the steps that reach NMS (default: the bundle's)")
+    parser.add_argument("--runs", type=int, default=20, help="timed runs of each form (default: 20)")
     args = parser.parse_args()
 
     bundle = Bundle.open(args.model)

@@ -21,8 +21,8 @@ struct Logger : nvinfer1::ILogger {
   }
 };
 
-void require(bool holds, const std::string& otherwise) {
-  if (!holds) throw std::runtime_error(otherwise);
+void require(bool condition, const std::string& message) {
+  if (!condition) throw std::runtime_error(message);
 }
 
 void check(cudaError_t status) { require(status == cudaSuccess, cudaGetErrorString(status)); }
@@ -41,32 +41,35 @@ size_t volume(const nvinfer1::Dims& dims) {
   return count;
 }
 
-// Rows are (cx, cy, w, h, score, class, angle), or (x1, y1, x2, y2, score, class). The limits leave room for INT8.
-bool alike(const float* a, const float* b, int fields) {
+// Returns whether two rows describe the same object, within limits that leave room for INT8.
+// A row is (cx, cy, w, h, score, class, angle), or (x1, y1, x2, y2, score, class).
+bool rows_match(const float* a, const float* b, int fields) {
   const float length = fields == 7 ? a[2] : std::max(a[2] - a[0], a[3] - a[1]);
   for (int field = 0; field < 4; ++field)
     if (!(std::abs(a[field] - b[field]) <= 2 + 0.1f * length)) return false;
   // A nearly square box may swap its sides, so its angle says little.
-  const bool turned = fields == 7 && a[2] > 1.5f * a[3] && std::abs(std::sin(a[6] - b[6])) > 0.2f;
-  return !turned && a[5] == b[5] && std::abs(a[4] - b[4]) <= 0.15f;
+  const bool angle_differs = fields == 7 && a[2] > 1.5f * a[3] && std::abs(std::sin(a[6] - b[6])) > 0.2f;
+  return !angle_differs && a[5] == b[5] && std::abs(a[4] - b[4]) <= 0.15f;
 }
 
-// Whether at least 80% of both outputs' detections are in the other. One near the score threshold may come or go.
-bool agree(const std::vector<float>& found, const std::vector<float>& expected, size_t rows, int fields) {
+// Returns whether at least 80% of the detections in both outputs have a match in the other output.
+// Some may have none, since a detection near the score threshold can fall on either side of it.
+bool agree(const std::vector<float>& actual, const std::vector<float>& expected, size_t rows, int fields) {
   int detections = 0, matched = 0;
-  const auto count = [&](const std::vector<float>& own, const std::vector<float>& other) {
-    for (size_t row = 0; row < own.size() / fields; ++row) {
-      if (own[row * fields + 4] == 0) continue;  // padding
+  const auto count = [&](const std::vector<float>& output, const std::vector<float>& other) {
+    for (size_t row = 0; row < output.size() / fields; ++row) {
+      if (output[row * fields + 4] == 0) continue;  // padding
       bool has_match = false;
-      for (size_t first = row - row % rows, next = first; next < first + rows && !has_match; ++next)
-        has_match = alike(&own[row * fields], &other[next * fields], fields);
+      const size_t first = row - row % rows;  // the first row of this image
+      for (size_t next = first; next < first + rows && !has_match; ++next)
+        has_match = rows_match(&output[row * fields], &other[next * fields], fields);
       detections += 1;
       matched += has_match;
     }
   };
-  count(found, expected);
-  count(expected, found);
-  require(detections > 0, "the test input shows nothing; package again with --image");
+  count(actual, expected);
+  count(expected, actual);
+  require(detections > 0, "nothing is detected in the test input; package again with --image");
   std::printf("%d of both outputs' %d detections match\n", matched, detections);
   return matched >= 0.8 * detections;
 }
@@ -91,8 +94,8 @@ int main(int argc, char** argv) try {
   require(volume(engine->getTensorShape("images")) == images.size() && volume(shape) == expected.size(),
           "model.engine was built from another package");
 
-  std::vector<float> found(expected.size());
-  const size_t input_bytes = images.size() * sizeof(float), output_bytes = found.size() * sizeof(float);
+  std::vector<float> actual(expected.size());
+  const size_t input_bytes = images.size() * sizeof(float), output_bytes = actual.size() * sizeof(float);
   void *input, *output;
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
@@ -103,13 +106,13 @@ int main(int argc, char** argv) try {
   // These four lines are all that each frame needs.
   check(cudaMemcpyAsync(input, images.data(), input_bytes, cudaMemcpyHostToDevice, stream));
   require(context->enqueueV3(stream), "the engine failed");
-  check(cudaMemcpyAsync(found.data(), output, output_bytes, cudaMemcpyDeviceToHost, stream));
+  check(cudaMemcpyAsync(actual.data(), output, output_bytes, cudaMemcpyDeviceToHost, stream));
   check(cudaStreamSynchronize(stream));
 
   check(cudaFree(input));
   check(cudaFree(output));
   check(cudaStreamDestroy(stream));
-  return agree(found, expected, shape.d[1], shape.d[2]) ? 0 : 1;
+  return agree(actual, expected, shape.d[1], shape.d[2]) ? 0 : 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 2;

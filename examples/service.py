@@ -1,6 +1,8 @@
-"""A threaded service on one shared detector: python service.py [PORT]
+"""An HTTP service whose threads share one detector: python service.py [PORT]
 
-curl --data-binary @scene.png http://127.0.0.1:8000
+Send it an image, and it answers with the detections as JSON:
+
+    curl --data-binary @scene.png http://127.0.0.1:8000
 """
 
 import json
@@ -21,7 +23,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_error(413, explain=f"Send a Content-Length of at most {MAX_BYTES}")
             return
         with tempfile.TemporaryDirectory() as folder:
-            (upload := Path(folder, "upload")).write_bytes(self.rfile.read(int(length)))
+            upload = Path(folder, "upload")
+            upload.write_bytes(self.rfile.read(int(length)))
             try:
                 status, answer = 200, {"detections": detector(upload).to_records()}
             except DiffdetError as error:

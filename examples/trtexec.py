@@ -16,7 +16,10 @@ from diffdet.engine.graphs.pooling import use_plugin
 from diffdet.plugins.plugin import LIBRARY
 
 options = sys.argv[1:]
-bundle = Bundle.open(options.pop(0) if options and not options[0].startswith("-") else None)
+path = None  # the built-in model
+if options and not options[0].startswith("-"):
+    path = options.pop(0)
+bundle = Bundle.open(path)
 variant = Variant(bundle, "fp16")
 head = at_precision(variant.graphs(), "fp16", variant.fp32_tensors)["head"]
 use_plugin(head)  # without the function bodies, the parser has to take the plugin for each pooling node
@@ -24,6 +27,7 @@ shapes = input_shapes(head, Shape(batch=1, height=512, width=640, boxes=bundle.m
 sizes = ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
 
 with tempfile.TemporaryDirectory() as folder:
-    (graph := Path(folder, "head.onnx")).write_bytes(serialise(head))
+    graph = Path(folder, "head.onnx")
+    graph.write_bytes(serialise(head))
     command = ["trtexec", f"--onnx={graph}", "--stronglyTyped", f"--dynamicPlugins={LIBRARY}", f"--shapes={sizes}"]
     sys.exit(subprocess.run([*command, *options]).returncode)

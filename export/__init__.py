@@ -1,1 +1,1 @@
-"""From a checkpoint to a bundle."""
+"""Exports a checkpoint as a bundle, and packages a bundle as one ONNX file."""

@@ -8,21 +8,24 @@ from ..engine.bundle import GRAPHS, PROBE, WEIGHTS, Bundle
 from ..engine.bundle.unexported import describe, record_probe
 from ..engine.checks import probe
 from ..engine.graphs.cpu import for_cpu
-from ..errors import DiffdetError
+from ..errors import DiffdetError, plural
 from ..models.base import Model
 from ..models.checkpoint import Checkpoint, read_model
 from ..models.inference import round_weights, simplify
 
 
 def export_model(model: Model, out: Path, half_weights: bool = False, with_graphs: bool = True) -> Bundle:
-    """Write `model` as a bundle in the new or empty folder `out`. This rewrites `model`."""
+    """Write `model` as a bundle in the new or empty folder `out`, and return the bundle. This modifies `model`.
+
+    `half_weights` rounds the weights to FP16. Without graphs, the bundle runs only on the torch back end.
+    """
     manifest = describe(model.eval())
     if half_weights:
         round_weights(model)
     files = {WEIGHTS: Checkpoint(model).to_bytes()}
-    files[PROBE] = record_probe(model)  # before any rewrite, so those are checked too
+    files[PROBE] = record_probe(model)  # Recorded before `simplify`, so that the check covers its rewrites too.
     if with_graphs:
-        from .graphs import export_graphs  # needs the ONNX tools, which a bundle for the torch back end does not
+        from .graphs import export_graphs  # Imported here, since only this branch needs the ONNX tools.
 
         graphs = export_graphs(simplify(model), half_weights)
         probe.check(OnnxRuntimeBackend.of(for_cpu(graphs)), files[PROBE], "fp32", "the exported model")
@@ -39,13 +42,25 @@ def export_checkpoint(
     classes: tuple[str, ...] | None = None,
     half_weights: bool = False,
 ) -> Bundle:
+    """Read a checkpoint, export it as a bundle, and return the bundle.
+
+    Args:
+        checkpoint: a .pth or .safetensors file, or a training run's folder.
+        out: a new or empty folder.
+        config: the detectron2 or mmengine configuration that the checkpoint was trained with.
+        size: a new limit for an image's long side, in pixels.
+        classes: class names to use in place of the checkpoint's.
+        half_weights: whether to round the weights to FP16, which halves the bundle.
+
+    Raises:
+        DiffdetError: `out` is in use, the checkpoint cannot be read, or the graphs disagree with PyTorch.
+    """
     Bundle.check_free(out)
     model = read_model(checkpoint, config)
     spec = model.spec
     if classes and len(classes) != len(spec.classes):
-        raise DiffdetError(
-            f"{len(classes)} class names were given, but the model has {len(spec.classes)} classes; correct them"
-        )
+        model_has, given = plural(len(spec.classes), "class", "classes"), plural(len(classes), "class name")
+        raise DiffdetError(f"got {given}, but the model has {model_has}; give one name for each class")
     model.spec = replace(
         spec, classes=classes or spec.classes, resize=spec.resize.with_size(size or spec.resize.long_side)
     )

@@ -1,4 +1,4 @@
-"""The backbone and head graphs."""
+"""Exports a model's backbone and head as ONNX graphs."""
 
 import onnx
 import onnx_ir as ir
@@ -32,12 +32,14 @@ def _store_as_half(model: ir.Model) -> None:
 
 
 def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
+    """Drop unused inputs, check the operators, apply the rewrites that are stored, and return the serialised graph."""
     used = {name for node in model.graph.node for name in node.input}
     for unused in [tensor for tensor in model.graph.input if tensor.name not in used]:
         model.graph.input.remove(unused)
-    if strangers := unsupported(model):
+    operators = unsupported(model)
+    if operators:
         raise DiffdetError(
-            f"the model needs {', '.join(strangers)}, which TensorRT 10.3 may lack; use another backbone"
+            f"the model needs {', '.join(operators)}, which TensorRT 10.3 may lack; use another backbone"
         )
     edited = ir.from_proto(model)
     split_products(edited)
@@ -49,20 +51,21 @@ def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:
 
 
 def _example() -> tuple[Tensor, Tensor]:
-    """An image and its size. No dimension is 1 or equals another, so none is taken for a constant."""
+    """Return an example batch and its sizes. No axis is 1 or equals another, so tracing takes none for a constant."""
     return torch.zeros(2, 256, 320, 3, dtype=torch.uint8), torch.full((2, 2), 250.0)
 
 
 def export_backbone(model: Model, half_weights: bool = False) -> bytes:
+    """Return the backbone's graph, which takes `image` (batch, height, width, 3) and `size` (batch, 2)."""
     image, size = _example()
     inputs = {"image": (image, {0: "batch", 1: "height", 2: "width"}), "size": (size, _BATCH)}
-    graph = trace(
-        lambda image, size: tuple(model.encode(image, size).values()), inputs, list(model.encode(image, size)), model
-    )
+    outputs = list(model.encode(image, size))
+    graph = trace(lambda image, size: tuple(model.encode(image, size).values()), inputs, outputs, model)
     return _finish(graph, half_weights)
 
 
 def export_head(model: Model, half_weights: bool = False) -> bytes:
+    """Return the head's graph, which takes the backbone's outputs and runs one whole DDIM step."""
     image, size = _example()
     features = model.encode(image, size)
     inputs: dict[str, tuple[Tensor, Axes]] = {name: (tensor.contiguous(), _BATCH) for name, tensor in features.items()}
@@ -77,8 +80,10 @@ def export_head(model: Model, half_weights: bool = False) -> bytes:
     }
 
     def step(*tensors: Tensor) -> list[Tensor]:
-        outputs = model.step(dict(zip(inputs, tensors, strict=True)), tensors[-3], tensors[-2], tensors[-1])
-        return [output + 0.0 if output is tensors[-2] else output for output in outputs]  # an output cannot be an input
+        named = dict(zip(inputs, tensors, strict=True))
+        outputs = model.step(named, named["state"], named["noise"], named["coefficients"])
+        # A model may return the noise as its next state, but an input of a graph cannot also be its output.
+        return [output + 0.0 if output is named["noise"] else output for output in outputs]
 
     head = trace(step, inputs, Step._fields, model)
     attach_bodies(head, model.spec.stage.width)
@@ -86,5 +91,5 @@ def export_head(model: Model, half_weights: bool = False) -> bytes:
 
 
 def export_graphs(model: Model, half_weights: bool = False) -> dict[str, bytes]:
-    """The graphs of a model in eval mode."""
+    """Return both serialised graphs of a model in eval mode, by name."""
     return {"backbone": export_backbone(model, half_weights), "head": export_head(model, half_weights)}

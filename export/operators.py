@@ -21,7 +21,10 @@ ALLOWED = frozenset(
 
 
 def unsupported(model: onnx.ModelProto) -> list[str]:
-    """A form of pooling that only a CPU calls does not count."""
+    """Return the model's operators that are not allowed. The forms of pooling that only a CPU calls are exempt."""
     called = {name for node in model.graph.node for name in (node.op_type, dense_form(node.op_type))}
-    nodes = [*model.graph.node, *(node for own in model.functions if own.name in called for node in own.node)]
+    nodes = list(model.graph.node)
+    for function in model.functions:
+        if function.name in called:
+            nodes.extend(function.node)
     return sorted({node.op_type for node in nodes if not node.domain} - ALLOWED)

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import onnx
 import onnxscript.optimizer
@@ -16,24 +15,35 @@ from torch.export import Dim
 OPSET = 18
 IR_VERSION = 10  # the newest that ONNX Runtime 1.19 reads
 Axes = Mapping[int, str]
+"""The name of each dynamic axis of a tensor, by its index."""
+_Outputs = Tensor | Sequence[Tensor]
 
 
-class _Traced(nn.Module):
-    def __init__(self, function: Callable[..., Any], owner: nn.Module | None) -> None:
+class _FunctionModule(nn.Module):
+    """Wraps a function for the exporter. Holding the `owner` makes its parameters the graph's weights."""
+
+    def __init__(self, function: Callable[..., _Outputs], owner: nn.Module | None) -> None:
         super().__init__()
         self.function, self.owner = function, owner
 
-    def forward(self, tensors: list[Tensor]) -> Any:
+    def forward(self, tensors: list[Tensor]) -> _Outputs:
         return self.function(*tensors)
 
 
 def trace(
-    function: Callable[..., Any],
+    function: Callable[..., _Outputs],
     inputs: Mapping[str, tuple[Tensor, Axes]],
     outputs: Sequence[str],
     owner: nn.Module | None = None,
 ) -> onnx.ModelProto:
-    """`inputs` gives each argument's example and the names of its dynamic axes; `owner` holds the weights."""
+    """Return the ONNX graph of `function`.
+
+    Args:
+        function: takes the input tensors in order, and returns the outputs.
+        inputs: for each input's name, an example tensor and its dynamic axes.
+        outputs: the names of the outputs.
+        owner: the module that holds the weights which `function` uses.
+    """
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)
@@ -41,7 +51,7 @@ def trace(
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")  # about the exporter's own internals
             program = torch.onnx.export(
-                _Traced(function, owner).eval(),
+                _FunctionModule(function, owner).eval(),
                 ([example for example, _ in inputs.values()],),
                 input_names=list(inputs),
                 output_names=list(outputs),
@@ -66,6 +76,8 @@ def trace(
     for tensor in graph.input:
         for axis, name in inputs[tensor.name][1].items():
             tensor.type.tensor_type.shape.dim[axis].dim_param = name
-    for dim in (dim for tensor in graph.output for dim in tensor.type.tensor_type.shape.dim if dim.dim_param):
-        dim.Clear()
+    for tensor in graph.output:
+        for dim in tensor.type.tensor_type.shape.dim:
+            if dim.dim_param:
+                dim.Clear()
     return onnxsim.simplify(inliner.inline_local_functions(model))[0]

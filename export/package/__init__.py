@@ -1,1 +1,1 @@
-"""From a bundle to one ONNX file that holds the whole detector. Nothing here needs PyTorch."""
+"""Packages a bundle as one ONNX file that holds the whole detector. Nothing here needs PyTorch."""

@@ -1,4 +1,4 @@
-"""What DeepStream and Triton need to be told about a package."""
+"""Writes the configuration and labels with which DeepStream and Triton run a package."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,17 @@ PARSER_LIBRARY, REGISTERING_LIBRARY = "libdiffdet_deepstream.so", "libdiffdet_re
 
 
 def labels(classes: Sequence[str]) -> str:
-    """One name a line. DeepStream would cut a name at a semicolon, and skip an empty line."""
-    return "".join(f"{' '.join(name.replace(';', ',').split()) or number}\n" for number, name in enumerate(classes))
+    """Return the text of labels.txt, with one class name on each line."""
+    lines = []
+    for number, name in enumerate(classes):
+        # DeepStream would cut a name at a semicolon, and skip an empty line.
+        cleaned = " ".join(name.replace(";", ",").split())
+        lines.append(f"{cleaned or number}\n")
+    return "".join(lines)
 
 
 def triton_config(package: Package, needs_tensorrt: bool) -> str:
+    """Return the text of Triton's config.pbtxt."""
     return f"""\
 name: "{TRITON_MODEL}"
 platform: "{"tensorrt_plan" if needs_tensorrt else "onnxruntime_onnx"}"
@@ -35,6 +41,7 @@ output {{
 
 
 def nvinfer_config(package: Package) -> str:
+    """Return the text of the configuration of DeepStream's nvinfer element."""
     return f"""\
 [property]
 gie-unique-id=1

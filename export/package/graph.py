@@ -1,4 +1,4 @@
-"""The whole detector as one graph: the backbone, the head once for each step, selection and NMS."""
+"""Assembles the whole detector as one graph: the backbone, the head once for each step, selection and NMS."""
 
 import itertools
 import math
@@ -31,13 +31,14 @@ from .tracer import Traced, Tracer
 
 INPUT, OUTPUT = "images", "output0"
 CPU = "cpu"
+"""A route for pooling that only packages have, beside `plan.STANDARD` and `plan.PLUGIN`: the CPU's lowered graphs."""
 MAX_SIDE, MAX_BATCH = 4096, 64
-_MAX_PAIRS = 1 << 28  # of candidates in a batch; NMS holds a few float matrices of that size
+_MAX_PAIRS = 1 << 28  # NMS holds a few float matrices with one entry for each pair of candidates in the batch.
 
 
 @dataclass(frozen=True)
 class Package:
-    """All that is fixed in the file."""
+    """The settings and shapes that are fixed in a packaged model."""
 
     settings: Settings
     width: int
@@ -49,7 +50,10 @@ class Package:
     def of(
         cls, settings: Settings, width: int, height: int, batch: int = 1, max_detections: int | None = None
     ) -> "Package":
-        """The model sees the input's pixels as they are. By default the output has a row for each box."""
+        """Check the sizes, and adapt the settings to a model that never scales its input.
+
+        By default the output has one row for each box.
+        """
         check_whole("the width", width, STRIDE, MAX_SIDE)
         check_whole("the height", height, STRIDE, MAX_SIDE)
         check_whole("batch", batch, 1, MAX_BATCH)
@@ -63,7 +67,7 @@ class Package:
         if batch * candidates**2 > _MAX_PAIRS:
             raise DiffdetError(
                 f"with {candidates} candidates for NMS the batch can be {_MAX_PAIRS // candidates**2} at most; "
-                "lower it or the boxes, or use ensemble 'last'"
+                "lower --batch or --boxes, or use --ensemble last"
             )
         return cls(settings, width, height, batch, max_detections)
 
@@ -76,7 +80,7 @@ class Package:
         return self.batch, self.max_detections, 6 if self.settings.manifest.upright else 7
 
     def metadata(self, precision: str) -> dict[str, str]:
-        """As an end-to-end YOLO model has it: Python literals."""
+        """Return the ONNX metadata in the form that end-to-end YOLO models use, where values are Python literals."""
         manifest = self.settings.manifest
         return {
             "description": f"diffdet {manifest.family}, {precision}, {self.settings}, score {self.settings.score:g}",
@@ -90,50 +94,53 @@ class Package:
         }
 
 
-class _Part:
-    """The backbone or the head. Each call copies its nodes into the whole graph, and all copies share its weights."""
+class _Subgraph:
+    """The backbone or the head. Each call copies its nodes into the target graph, and all copies share its weights."""
 
-    def __init__(self, name: str, part: ir.Graph, whole: ir.Graph) -> None:
-        self._name, self._part, self._whole = name, part, whole
+    def __init__(self, name: str, source: ir.Graph, target: ir.Graph) -> None:
+        self._name, self._source, self._target = name, source, target
         self._numbers = itertools.count()
         self._weights: dict[ir.Value, ir.Value] = {}
-        for own in part.initializers.values():
-            weight = ir.Value(name=f"{name}/{own.name}", type=own.type, shape=own.shape, const_value=own.const_value)
-            whole.register_initializer(weight)
-            self._weights[own] = weight
+        for weight in source.initializers.values():
+            copy = ir.Value(
+                name=f"{name}/{weight.name}", type=weight.type, shape=weight.shape, const_value=weight.const_value
+            )
+            target.register_initializer(copy)
+            self._weights[weight] = copy
 
     def __call__(self, inputs: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
-        copies = {**self._weights, **{own: inputs[name_of(own)] for own in self._part.inputs}}
-        self._whole.extend([self._copy_node(node, copies) for node in self._part])
-        return {name_of(own): copies[own] for own in self._part.outputs}
+        """Append a copy that reads these `inputs`, and return its outputs by name."""
+        copies = self._weights | {value: inputs[name_of(value)] for value in self._source.inputs}
+        self._target.extend([self._copy_node(node, copies) for node in self._source])
+        return {name_of(value): copies[value] for value in self._source.outputs}
 
     def _new_name(self, kind: str) -> str:
         return f"{self._name}/{kind}{next(self._numbers)}"
 
     def _copy_node(self, node: ir.Node, copies: dict[ir.Value, ir.Value]) -> ir.Node:
-        """`copies` has the copy of each value so far, and gains those of this node's outputs."""
-        attributes = [
-            ir.AttrGraph(own.name, self._copy_body(own.as_graph(), copies))
-            if own.type == ir.AttributeType.GRAPH
-            else own
-            for own in node.attributes.values()
-        ]
-        inputs = [None if own is None else copies[own] for own in node.inputs]
+        """Return a copy of a node. `copies` maps the source's values to their copies, and gains the node's outputs."""
+        attributes = []
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.GRAPH:
+                attributes.append(ir.AttrGraph(attribute.name, self._copy_body(attribute.as_graph(), copies)))
+            else:
+                attributes.append(attribute)
+        inputs = [None if value is None else copies[value] for value in node.inputs]
         name = self._new_name(node.op_type)
         outputs = [ir.Value(name=f"{name}.{index}") for index in range(len(node.outputs))]
         copies.update(zip(node.outputs, outputs, strict=True))
         return ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name)
 
     def _copy_body(self, body: ir.Graph, copies: dict[ir.Value, ir.Value]) -> ir.Graph:
-        """Of a Scan, which only the CPU's form has."""
+        """Return a copy of a Scan's body. Only the CPU's lowered graphs have Scans."""
         inputs = [ir.Value(name=self._new_name("turn")) for _ in body.inputs]
         copies.update(zip(body.inputs, inputs, strict=True))
         nodes = [self._copy_node(node, copies) for node in body]
-        return ir.Graph(inputs, [copies[own] for own in body.outputs], nodes=nodes, name=body.name)
+        return ir.Graph(inputs, [copies[value] for value in body.outputs], nodes=nodes, name=body.name)
 
 
 def _add_table(xp: Tracer, head: ir.Graph, features: dict[str, ir.Value]) -> None:
-    """The CPU's head also reads the cells of all feature maps as one table, finest first."""
+    """Add the table of all feature maps' cells to `features`, if the head reads one, as the CPU's head does."""
     shapes = {name_of(value): value.shape or () for value in head.inputs}
     if TABLE in shapes:
         maps = [value for name, value in features.items() if len(shapes.get(name, ())) == 4]
@@ -142,12 +149,13 @@ def _add_table(xp: Tracer, head: ir.Graph, features: dict[str, ir.Value]) -> Non
 
 
 def _detect(images: Traced, parts: Mapping[str, ir.Model], package: Package) -> Traced:
+    """Trace the detector on `images` (batch, 3, height, width), and return the output's rows."""
     xp, settings, batch = images.tracer, package.settings, package.batch
-    backbone, head = (_Part(name, parts[name].graph, xp.graph) for name in ("backbone", "head"))
+    backbone, head = (_Subgraph(name, parts[name].graph, xp.graph) for name in ("backbone", "head"))
     manifest, shape = settings.manifest, (package.height, package.width)
     # The backbone begins by casting its bytes to float, so it takes floats as well.
     image = xp.pad(images * 255, (batch, 3, *manifest.resize.canvas(shape))).transpose(0, 2, 3, 1)
-    size = xp.asarray([manifest.resize.extent(shape)] * batch).value
+    size = xp.asarray(np.array([manifest.resize.extent(shape)] * batch, np.float32)).value
     features = {**backbone({"image": image.value, "size": size}), "size": size}
     _add_table(xp, parts["head"].graph, features)
 
@@ -161,12 +169,13 @@ def _detect(images: Traced, parts: Mapping[str, ir.Model], package: Package) -> 
         return Step(**head({**features, **inputs, "coefficients": xp.asarray(coefficients).value}))
 
     pooled = list(denoise(step, features, settings.noise, settings.coefficients))[-settings.pooled_steps :]
-    boxes = xp.concatenate([Traced(xp, own.boxes, (batch, settings.boxes, 5)) for own in pooled], 1)
-    scores = [Traced(xp, own.scores, (batch, settings.boxes, len(manifest.classes))) for own in pooled]
+    boxes = xp.concatenate([Traced(xp, result.boxes, (batch, settings.boxes, 5)) for result in pooled], 1)
+    scores = [Traced(xp, result.scores, (batch, settings.boxes, len(manifest.classes))) for result in pooled]
     return detections(boxes, xp.concatenate(scores, 1), settings, package.width, package.height, package.max_detections)
 
 
 def _lowered(variant: Variant, pooling: str) -> dict[str, ir.Model]:
+    """Return the backbone and the head, lowered for this route of pooling."""
     if pooling == CPU:
         if variant.precision == "fp16":
             raise DiffdetError("a CPU has no fp16; use fp32 or int8, or leave out --cpu")
@@ -179,14 +188,17 @@ def _lowered(variant: Variant, pooling: str) -> dict[str, ir.Model]:
     for part in parts.values():
         separate_biases(part)
     if pooling == STANDARD and variant.precision == "fp32":
-        use_standard_operators(parts["head"])  # CPUs run this file too, and `lower_head` would slow their pooling
+        use_standard_operators(parts["head"])  # CPUs run this file too, and `lower_head` would slow them down.
     else:
-        lower_head(parts["head"], pooling)  # in place, on these routes
+        lower_head(parts["head"], pooling)  # On these routes it rewrites the head in place.
     return parts
 
 
 def assemble(variant: Variant, package: Package, pooling: str = STANDARD) -> ir.Model:
-    """The one graph. `pooling` is STANDARD for any runtime, PLUGIN for TensorRT with our plugin, or CPU."""
+    """Return the whole detector as one model.
+
+    `pooling` is STANDARD for any runtime, PLUGIN for TensorRT with diffdet's plugin, or CPU for ONNX Runtime.
+    """
     parts = _lowered(variant, pooling)
     opsets = dict(parts["head"].opset_imports)
     opsets[""] = max(part.opset_imports[""] for part in parts.values())  # 18 or 19, which differ only in their types

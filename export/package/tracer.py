@@ -1,11 +1,13 @@
-"""Arrays that record what is done to them as ONNX nodes, so that the formulas of `geometry` can be traced.
+"""Arrays that record their operations as ONNX nodes, so that the formulas in `geometry` can be traced.
 
-A `Tracer` stands where NumPy would, and has the few functions that those formulas call. Every shape is fixed.
+A `Tracer` takes the place of the `numpy` module, and has the few functions that those formulas call. Every shape
+is static.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +15,7 @@ import onnx_ir as ir
 from ...engine.graphs.editing import add_weight
 
 Dims = tuple[int, ...]
+Operand: TypeAlias = "Traced | np.ndarray | np.generic | float"
 
 
 class Tracer:
@@ -23,8 +26,8 @@ class Tracer:
         self._constants: dict[tuple[str, Dims, bytes], Traced] = {}
         self._nodes = 0
 
-    def asarray(self, operand: Any) -> "Traced":
-        """A traced array as it is, and anything else as a constant. Equal constants are stored once."""
+    def asarray(self, operand: Operand) -> "Traced":
+        """Return a traced array as it is, and anything else as a constant. Equal constants are stored once."""
         if isinstance(operand, Traced):
             return operand
         array = np.asarray(operand, None if isinstance(operand, np.ndarray | np.generic) else np.float32)
@@ -34,7 +37,9 @@ class Tracer:
             self._constants[key] = Traced(self, weight, array.shape)
         return self._constants[key]
 
-    def node(self, operator: str, operands: Sequence[Any], *shapes: Dims, **attributes: Any) -> list["Traced"]:
+    def node(
+        self, operator: str, operands: Sequence[Operand], *shapes: Dims, **attributes: int | Dims
+    ) -> list["Traced"]:
         """Append a node that has one output for each of `shapes`."""
         self._nodes += 1
         name = f"{operator}{self._nodes}"
@@ -43,7 +48,7 @@ class Tracer:
         self.graph.append(ir.node(operator, inputs, attributes, outputs=outputs, name=name))
         return [Traced(self, output, shape) for output, shape in zip(outputs, shapes, strict=True)]
 
-    def elementwise(self, operator: str, *operands: Any, **attributes: Any) -> "Traced":
+    def elementwise(self, operator: str, *operands: Operand, **attributes: int) -> "Traced":
         shape = np.broadcast_shapes(*(self.asarray(operand).shape for operand in operands))
         return self.node(operator, operands, shape, **attributes)[0]
 
@@ -56,23 +61,23 @@ class Tracer:
     def floor(self, x: "Traced") -> "Traced":
         return self.elementwise("Floor", x)
 
-    def minimum(self, a: Any, b: Any) -> "Traced":
+    def minimum(self, a: Operand, b: Operand) -> "Traced":
         return self.elementwise("Min", a, b)
 
-    def maximum(self, a: Any, b: Any) -> "Traced":
+    def maximum(self, a: Operand, b: Operand) -> "Traced":
         return self.elementwise("Max", a, b)
 
-    def equal(self, a: Any, b: Any) -> "Traced":
+    def equal(self, a: Operand, b: Operand) -> "Traced":
         return self.elementwise("Equal", a, b)
 
-    def where(self, condition: Any, a: Any, b: Any) -> "Traced":
+    def where(self, condition: Operand, a: Operand, b: Operand) -> "Traced":
         return self.elementwise("Where", condition, a, b)
 
-    def clip(self, x: "Traced", low: Any, high: Any) -> "Traced":
+    def clip(self, x: "Traced", low: Operand, high: "Operand | None") -> "Traced":
         raised = self.maximum(x, low)
         return raised if high is None else self.minimum(raised, high)
 
-    def broadcast_to(self, x: Any, shape: Dims) -> "Traced":
+    def broadcast_to(self, x: Operand, shape: Dims) -> "Traced":
         return self.node("Expand", [x, np.array(shape, np.int64)], shape)[0]
 
     def concatenate(self, parts: Sequence["Traced"], axis: int) -> "Traced":
@@ -85,7 +90,7 @@ class Tracer:
         shape.insert(axis % (len(shape) + 1), 1)
         return self.concatenate([part.reshape(*shape) for part in parts], axis)
 
-    def take(self, x: "Traced", indices: Any, axis: int) -> "Traced":
+    def take(self, x: "Traced", indices: Operand, axis: int) -> "Traced":
         axis, indices = axis % len(x.shape), self.asarray(indices)
         return self.node("Gather", [x, indices], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), axis=axis)[0]
 
@@ -94,11 +99,12 @@ class Tracer:
 
     def pad(self, x: "Traced", shape: Dims) -> "Traced":
         """Append zeros along each axis, up to `shape`."""
-        widths = np.array([*[0] * len(shape), *np.subtract(shape, x.shape)], np.int64)
+        before, after = np.zeros(len(shape)), np.subtract(shape, x.shape)
+        widths = np.concatenate([before, after]).astype(np.int64)
         return self.node("Pad", [x, widths], shape)[0] if widths.any() else x
 
     def top_k(self, x: "Traced", count: int) -> list["Traced"]:
-        """The largest values along the last axis, in descending order, and their indices."""
+        """Return the `count` largest values along the last axis, in descending order, and their indices."""
         shape = (*x.shape[:-1], count)
         return self.node("TopK", [x, np.array([count], np.int64)], shape, shape, axis=-1)
 
@@ -111,21 +117,21 @@ class Traced:
     value: ir.Value
     shape: Dims
 
-    def __add__(self, other: Any) -> "Traced":
+    def __add__(self, other: Operand) -> "Traced":
         return self.tracer.elementwise("Add", self, other)
 
-    def __sub__(self, other: Any) -> "Traced":
+    def __sub__(self, other: Operand) -> "Traced":
         return self.tracer.elementwise("Sub", self, other)
 
     def __rsub__(self, other: float) -> "Traced":
         return self.tracer.elementwise("Sub", other, self)
 
-    def __mul__(self, other: Any) -> "Traced":
+    def __mul__(self, other: Operand) -> "Traced":
         return self.tracer.elementwise("Mul", self, other)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, other: Any) -> "Traced":
+    def __truediv__(self, other: Operand) -> "Traced":
         return self.tracer.elementwise("Div", self, other)
 
     def __neg__(self) -> "Traced":
@@ -134,25 +140,25 @@ class Traced:
     def __abs__(self) -> "Traced":
         return self.tracer.elementwise("Abs", self)
 
-    def __lt__(self, other: Any) -> "Traced":
+    def __lt__(self, other: Operand) -> "Traced":
         return self.tracer.elementwise("Less", self, other)
 
-    def __gt__(self, other: Any) -> "Traced":
+    def __gt__(self, other: Operand) -> "Traced":
         return self.tracer.elementwise("Greater", self, other)
 
-    def __ge__(self, other: Any) -> "Traced":
+    def __ge__(self, other: Operand) -> "Traced":
         return self.tracer.elementwise("GreaterOrEqual", self, other)
 
-    def __and__(self, other: Any) -> "Traced":
+    def __and__(self, other: Operand) -> "Traced":
         return self.tracer.elementwise("And", self, other)
 
     def __divmod__(self, divisor: int) -> tuple["Traced", "Traced"]:
-        """Of indices, which are not negative."""
+        """Return the quotient and the remainder of integers that are not negative."""
         quotient = self / np.int64(divisor)
         return quotient, self - quotient * np.int64(divisor)
 
-    def __getitem__(self, index: tuple[Any, ...]) -> "Traced":
-        """An index is `...` and then integers, slices and None."""
+    def __getitem__(self, index: tuple[EllipsisType | int | slice | None, ...]) -> "Traced":
+        """Index the last axes. The index must start with `...`, and go on with integers, slices and None."""
         assert index[0] is ...
         entries = [entry for entry in index[1:] if entry is not None]
         result = self

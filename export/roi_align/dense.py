@@ -12,35 +12,43 @@ from ..tracing import OPSET
 
 
 def fixed(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> Tensor:
-    """A fixed number of samples: gather each bin's rows and weigh them."""
+    """Pool with a fixed number of samples: gather each bin's cells from the table of all maps, and weight them."""
     indices, weights = pooling.taps(maps, boxes, images, spec, (spec.samples, spec.samples))
     pooled = weights[:, None] @ torch.embedding(pooling.table(maps), indices)
     return pooling.align_orientation(pooled.reshape(boxes.shape[0], spec.bins**2, -1), boxes, spec)
 
 
 def adaptive_by_level(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> Tensor:
-    """Adaptive sampling of upright boxes by ONNX's RoiAlign. On other levels a box is empty, and gives zeros."""
-    levels, parts = pooling.box_levels(boxes, spec)[:, None], []
+    """Pool upright boxes adaptively with ONNX's RoiAlign, once for each level, and add up the results.
+
+    On every level but its own, a box is made empty and so gives zeros.
+    """
+    levels = pooling.box_levels(boxes, spec)[:, None]
+    parts = []
     corners = torch.cat([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2], 1)
     for level, (cells, stride) in enumerate(zip(maps, spec.strides, strict=True)):
         inputs = [cells.permute(0, 3, 1, 2), torch.where(levels == level, corners, 0.0), images.long()]
-        size: dict[str, Any] = {"output_height": spec.bins, "output_width": spec.bins, "spatial_scale": 1 / stride}
+        fields: dict[str, Any] = {"output_height": spec.bins, "output_width": spec.bins, "spatial_scale": 1 / stride}
         shape = (boxes.shape[0], cells.shape[3], spec.bins, spec.bins)
-        parts.append(torch.onnx.ops.symbolic("::RoiAlign", inputs, size, dtype=cells.dtype, shape=shape, version=OPSET))
+        parts.append(
+            torch.onnx.ops.symbolic("::RoiAlign", inputs, fields, dtype=cells.dtype, shape=shape, version=OPSET)
+        )
     return sum(parts[1:], parts[0]).permute(0, 2, 3, 1)
 
 
 def window_bounds(cells: Tensor, extent: Tensor) -> list[Tensor]:
-    """The first and the last cell (n, xy) that upright boxes (n, 4) can touch, on maps of `extent` (n, xy)."""
+    """Return the first and the last cell (n, 2) that each upright box can touch, as x and y.
+
+    `cells` (n, 4) holds the boxes as cx, cy, w, h in cells of their maps, and `extent` (n, 2) those maps' sizes.
+    """
     edges = cells[:, :2] - cells[:, 2:] / 2 - 0.5, cells[:, :2] + cells[:, 2:] / 2 + 0.5
     return [torch.minimum(torch.where(edge > 0, edge.floor(), 0.0), extent - 1) for edge in edges]
 
 
 def _axis_weights(centre: Tensor, side: Tensor, cell: Tensor, length: Tensor, spec: PoolSpec) -> Tensor:
-    """What each of the cells (n, k) adds to each bin along one axis, as (n, bins, k).
+    """Return the weight of each of the cells (n, k) in each bin along one axis, as (n, bins, k).
 
-    Adaptive samples lie over half a cell apart unless a bin has only one, so six candidates cover
-    all that can touch a cell.
+    Adaptive samples lie more than half a cell apart unless a bin has only one, so at most six can touch a cell.
     """
     centre, side, cell, length = (x[:, None, :, None] for x in (centre, side, cell, length))
     count = pooling.adaptive_samples(side, spec)
@@ -54,10 +62,10 @@ def _axis_weights(centre: Tensor, side: Tensor, cell: Tensor, length: Tensor, sp
 
 
 def adaptive_by_window(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> Tensor:
-    """Adaptive sampling of upright boxes with no shape that depends on data: one product per box.
+    """Pool upright boxes adaptively, with one product for each box and no shape that depends on data.
 
-    Below the top level a box covers at most side^2 cells, so with its margins it fits a window of
-    fixed length, however thin it is. On the top level the window holds the whole map.
+    Below the top level a box covers at most side^2 cells, so with its margins it fits a window of a fixed number of
+    cells, however thin it is. On the top level the window holds the whole map.
     """
     first_row, height, width, cells = pooling.locate(maps, boxes, images, spec)
     side = round(2 * spec.finest / spec.strides[0])
@@ -66,10 +74,11 @@ def adaptive_by_window(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, sp
     extent = torch.cat([width, height], 1).float()
     low, high = window_bounds(cells, extent)
     across = (high - low + 1)[:, :1]
-    place = torch.arange(window).float()
-    down = ((place + 0.5) / across).floor()
-    col, row = low[:, :1] + place - down * across, low[:, 1:] + down
-    of_cols = _axis_weights(cells[:, :1], cells[:, 2:3], col, extent[:, :1], spec)
-    of_rows = _axis_weights(cells[:, 1:2], cells[:, 3:], row, extent[:, 1:], spec)
+    offset = torch.arange(window).float()
+    down = ((offset + 0.5) / across).floor()
+    col, row = low[:, :1] + offset - down * across, low[:, 1:] + down
+    col_weights = _axis_weights(cells[:, :1], cells[:, 2:3], col, extent[:, :1], spec)
+    row_weights = _axis_weights(cells[:, 1:2], cells[:, 3:], row, extent[:, 1:], spec)
     indices = first_row + torch.minimum(row, high[:, 1:]).int() * width + col.int()
-    return (of_rows[:, :, None] * of_cols[:, None]).flatten(1, 2) @ torch.embedding(pooling.table(maps), indices)
+    weights = (row_weights[:, :, None] * col_weights[:, None]).flatten(1, 2)  # (n, bins^2, window)
+    return weights @ torch.embedding(pooling.table(maps), indices)

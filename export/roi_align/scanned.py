@@ -1,4 +1,7 @@
-"""Pooling as a Scan over a few boxes at a time, which suits a CPU: the gathered cells never leave its cache."""
+"""Pooling as a Scan over chunks of boxes, which suits a CPU: the gathered cells never leave its cache.
+
+In a Scan's body, the prefix `turn_` marks the tensors of one iteration. Bundles store these names.
+"""
 
 from collections.abc import Sequence
 
@@ -8,20 +11,17 @@ import torch
 from onnx import helper
 from torch import Tensor
 
+from ...engine.graphs.templates import boxes_per_chunk
 from ...models import pooling
 from ...models.spec import PoolSpec
 from .dense import window_bounds
-
-MOST_BOXES = 16
-"""In one turn of the Scan."""
-_CACHED_VALUES = 1 << 20
 
 _WEIGH_ROWS = """weigh_rows (turn_rows, turn_weights) => (turn_pooled) {
     turn_cells = Gather(TABLE, turn_rows)
     turn_pooled = MatMul(turn_weights, turn_cells)
 }"""
 
-# The window of one box: its rows (down, across) of the table, and each axis's weights (bins, cells of the map).
+# One iteration gathers one box's window from the table, and applies each axis's weights (bins, cells of the map).
 _WEIGH_WINDOW = """weigh_window (turn_first, turn_width, turn_top, turn_bottom, turn_left, turn_right, turn_y, turn_x)
 => (turn_pooled) {
     turn_one = Constant<value = int32 {1}>()
@@ -42,33 +42,37 @@ _WEIGH_WINDOW = """weigh_window (turn_first, turn_width, turn_top, turn_bottom, 
 
 
 def _scan(body: str, table: Tensor, scanned: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    """A placeholder for the tracer, which `as_scan` replaces."""
+    """Record a placeholder node in the traced graph. `as_scan` later replaces it with a Scan of this `body`."""
     return torch.onnx.ops.symbolic(
         f"{pooling.ONNX_DOMAIN}::Scan", [table, *scanned], {"body": body}, dtype=table.dtype, shape=shape, version=1
     )
 
 
 def as_scan(placeholder: onnx.NodeProto) -> onnx.NodeProto:
-    """The body reads the table from outside. As a state of the Scan, it would be copied at every turn."""
+    """Return the Scan that a placeholder stands for.
+
+    The body reads the table from the enclosing graph. As a state of the Scan it would be copied in every iteration.
+    """
     table, *scanned = placeholder.input
     body = onnx.parser.parse_graph(placeholder.attribute[0].s.decode().replace("TABLE", table))
     return helper.make_node("Scan", scanned, placeholder.output, body=body, num_scan_inputs=len(scanned))
 
 
 def fixed(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> Tensor:
-    """A fixed number of samples: gather each bin's rows and weigh them. The last box fills up the last turn."""
-    count, channels, bins, taps = boxes.shape[0], maps[0].shape[3], spec.bins**2, 4 * spec.samples**2
-    each = max(1, min(MOST_BOXES, _CACHED_VALUES // (bins * taps * channels)))
-    turns = (count + each - 1) // each
-    filled = torch.minimum(torch.arange(turns * each), torch.full((), count - 1, dtype=torch.long))
-    rows, weights = pooling.taps(maps, boxes[filled], images[filled], spec, (spec.samples, spec.samples))
-    scanned = rows.reshape(turns, each * bins, taps), weights.reshape(turns, each * bins, 1, taps)
-    pooled = _scan(_WEIGH_ROWS, pooling.table(maps), scanned, (turns, each * bins, 1, channels))
-    return pooling.align_orientation(pooled.reshape(turns * each, bins, channels)[:count], boxes, spec)
+    """Pool as `dense.fixed` does, a chunk of boxes at a time. Copies of the last box pad the last chunk."""
+    count, channels = boxes.shape[0], maps[0].shape[3]
+    bins, taps = spec.bins**2, 4 * spec.samples**2
+    chunk_size = boxes_per_chunk(bins * taps * channels)
+    chunks = (count + chunk_size - 1) // chunk_size
+    padded = torch.minimum(torch.arange(chunks * chunk_size), torch.full((), count - 1, dtype=torch.long))
+    rows, weights = pooling.taps(maps, boxes[padded], images[padded], spec, (spec.samples, spec.samples))
+    scanned = rows.reshape(chunks, chunk_size * bins, taps), weights.reshape(chunks, chunk_size * bins, 1, taps)
+    pooled = _scan(_WEIGH_ROWS, pooling.table(maps), scanned, (chunks, chunk_size * bins, 1, channels))
+    return pooling.align_orientation(pooled.reshape(chunks * chunk_size, bins, channels)[:count], boxes, spec)
 
 
 def adaptive(maps: Sequence[Tensor], boxes: Tensor, images: Tensor, spec: PoolSpec) -> Tensor:
-    """Adaptive sampling of upright boxes is separable: two small products over each box's own window."""
+    """Pool upright boxes adaptively. That is separable, so each box takes two small products over its window."""
     first_row, height, width, cells = pooling.locate(maps, boxes, images, spec)
     extent = torch.cat([width, height], 1).float()
     low, high = window_bounds(cells, extent)

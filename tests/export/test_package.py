@@ -131,8 +131,8 @@ def test_the_manuals_loop_by_hand_is_the_detectors(detector):
     page, names = (Path(__file__).parents[2] / "docs/bundle.md").read_text(), {}
     exec(page.partition("```python")[2].partition("```")[0], names)
     np.testing.assert_allclose(names["schedule"], detector.settings().coefficients, rtol=1e-6, atol=1e-9)
-    found = Detections(*(names[name][names["kept"]] for name in ("boxes", "scores", "labels")), MANIFEST.classes)
-    assert_same(found, detector(names["image"], boxes=MANIFEST.boxes))
+    packaged = Detections(*(names[name][names["kept"]] for name in ("boxes", "scores", "labels")), MANIFEST.classes)
+    assert_same(packaged, detector(names["image"], boxes=MANIFEST.boxes))
 
 
 def selection_graph(settings, width, height, most):
@@ -211,8 +211,8 @@ def test_tensorrt_compiles_it_and_onnx_runtime_runs_it(package, calibrated, prec
     assert set(unsupported(onnx.load_from_string(content))) <= {"QuantizeLinear", "DequantizeLinear"}
     assert (b"DequantizeLinear" in content) == (precision == "int8")
     assert "tensorrt_plan" in (out / "triton/diffdet/config.pbtxt").read_text()
-    found, wanted = as_detections(run_package(content, [SCENE] * batch)[-1], MANIFEST), detector(SCENE)
-    assert np.median(iou(wanted.boxes, found.boxes).max(1)) > 0.8
+    packaged, wanted = as_detections(run_package(content, [SCENE] * batch)[-1], MANIFEST), detector(SCENE)
+    assert np.median(iou(wanted.boxes, packaged.boxes).max(1)) > 0.8
     needs(installed("tensorrt_rtx"), "TensorRT-RTX")
     assert len(compile_graph(parse(content), Profile(1, 1, 32))) > 1e6
 
@@ -292,18 +292,21 @@ def test_tritons_own_schema_reads_the_configuration(folder, tmp_path):
 def test_on_real_images_it_agrees_with_the_detector(package, shared, detector):
     samples = read_dataset(shared / "data/hit_uav")
     session = Session((package("--score=0", size="640x512") / "model.onnx").read_bytes())
-    ours, theirs = [], []
+    from_package, from_detector = [], []
     for image in (read_image(sample.image) for sample in samples):
-        ours.append(as_detections(run_package(session, [image])[0], MANIFEST))
-        theirs.append(detector(image, boxes=MANIFEST.boxes, score=0))
+        from_package.append(as_detections(run_package(session, [image])[0], MANIFEST))
+        from_detector.append(detector(image, boxes=MANIFEST.boxes, score=0))
     for score in (MANIFEST.score, 0):
-        pairs = [(found.above(score), wanted.above(score)) for found, wanted in zip(ours, theirs, strict=True)]
+        pairs = [
+            (packaged.above(score), wanted.above(score))
+            for packaged, wanted in zip(from_package, from_detector, strict=True)
+        ]
         overlaps = [iou(b.boxes, a.boxes) * (b.labels[:, None] == a.labels) for a, b in pairs]
-        matched = np.concatenate([own.max(1, initial=0) >= 0.9 for own in overlaps])
-        given = sum(len(found) for found, _ in pairs)
+        matched = np.concatenate([overlap.max(1, initial=0) >= 0.9 for overlap in overlaps])
+        given = sum(len(packaged) for packaged, _ in pairs)
         print(f"from the score {score}: {matched.sum()} of the detector's {len(matched)}, among {given}")
         assert matched.sum() >= 0.98 * max(len(matched), given)
-    ap50 = [accuracy.score(samples, results)[0].mean.ap50 for results in (ours, theirs)]
+    ap50 = [accuracy.score(samples, results)[0].mean.ap50 for results in (from_package, from_detector)]
     print(f"AP50 {ap50[0]:.2f}, and the detector's {ap50[1]:.2f}")
     assert abs(ap50[0] - ap50[1]) <= 0.3
 
@@ -349,7 +352,7 @@ numpy.savez(sys.argv[3], rows=result.obb.data.numpy(), names=list(result.names.v
 
 @pytest.mark.slow
 def test_ultralytics_predicts_with_it(folder, detector, tmp_path):
-    """Ultralytics is under the AGPL. It is installed apart, and runs in a process of its own, offline."""
+    """Ultralytics is under the AGPL. It is installed apart, and runs in a process of its overlap, offline."""
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "client"]
     subprocess.run([*install, "ultralytics>=8.4,<8.5", "requests", "psutil"], check=True)
     (tmp_path / "Ultralytics").mkdir()
