@@ -1,10 +1,10 @@
-"""Latency and accuracy."""
+"""Measures latency and accuracy, and reports the results."""
 
 from typing import NamedTuple
 
 
 class Job(NamedTuple):
-    """A full-size model with random weights, and the frame that `bench --job` times it on."""
+    """A full-size model with random weights, and the frame on which `bench --job` times it."""
 
     family: str
     classes: int

@@ -1,4 +1,4 @@
-"""What `diffdet bench` does: choose the model and the image, measure them, and record how."""
+"""The work of `diffdet bench`: it chooses the model and the image, measures them, and records how."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -29,6 +29,8 @@ _SCENE_SIZE = (640, 512)
 
 @dataclass(frozen=True)
 class Request:
+    """What to measure. The fields follow the options of `diffdet bench`."""
+
     model: Path | None = None
     job: str | None = None  # one of `JOBS`, in place of `model`
     backend: str | None = None
@@ -41,7 +43,7 @@ class Request:
     peers: Sequence[str] = ()
     peer_precisions: Sequence[str] = PRECISIONS
     kernels: bool = False
-    command: str | None = None
+    command: str | None = None  # the command line, for the record's provenance
 
 
 class Result(NamedTuple):
@@ -50,7 +52,7 @@ class Result(NamedTuple):
 
 
 def _with_job(request: Request, needs_graphs: bool) -> Request:
-    """The request with its job's bundle, image size and boxes filled in. The bundle is made on first use."""
+    """Return the request with its job's bundle, image size and boxes filled in. The bundle is made on first use."""
     if request.job is None:
         return request
     require("--job", "export" if needs_graphs else "torch")
@@ -70,9 +72,9 @@ def _with_job(request: Request, needs_graphs: bool) -> Request:
 def _check_kernels_can_run() -> None:
     require("timing kernels", "torch")
     gpu = driver.first_gpu()
-    obstacle = driver.why_no_kernels(gpu) if gpu else "there is no GPU; leave it out"
-    if obstacle:
-        raise DiffdetError(f"--kernels cannot run: {obstacle}")
+    reason = driver.why_no_kernels(gpu) if gpu else "there is no GPU; leave out --kernels"
+    if reason:
+        raise DiffdetError(f"--kernels cannot run: {reason}")
 
 
 def count_traffic(request: Request) -> Result:
@@ -80,21 +82,22 @@ def count_traffic(request: Request) -> Result:
     if request.precision not in (None, *ENGINE_PRECISIONS):
         raise DiffdetError(f"an engine has no {request.precision}; choose from {', '.join(ENGINE_PRECISIONS)}")
     from ..engine.backends.tensorrt.inspection import planner
-    from .plan import plan
+    from .plan import plan_frames
 
-    planner()  # refuses before a job's model is made
+    planner()  # Without TensorRT-RTX this raises now, before a job's model is made.
     request = _with_job(request, needs_graphs=True)
     bundle = Bundle.open(request.model)
     width, height = request.size or _SCENE_SIZE
     if request.image:
         height, width = read_image(request.image).shape[:2]
     precision = request.precision or bundle.manifest.precisions.get("tensorrt", "fp16")
-    plans = plan(bundle, precision, Settings.of(bundle.manifest, request.sampling), (height, width), request.batches[0])
+    settings = Settings.of(bundle.manifest, request.sampling)
+    plans = plan_frames(bundle, precision, settings, (height, width), request.batches[0])
     return Result(plans, {**plans.to_json(), "provenance": Provenance.record(request.command, bundle).to_json()})
 
 
 def measure(request: Request, announce: Callable[[str], object]) -> Result:
-    """Time a frame, and any peers and kernels. `announce` is told what will run, before the timing starts."""
+    """Time a frame, and any peers and kernels. Before the timing, `announce` gets a line that says what will run."""
     if request.kernels:
         _check_kernels_can_run()
     if request.job:
@@ -110,27 +113,33 @@ def measure(request: Request, announce: Callable[[str], object]) -> Result:
         image = read_image(path)
         size = image.shape[:2]
         # A frame is not tiled, and every score is kept, so that the time does not depend on how much a model finds.
-        sampling: dict[str, Any] = {**request.sampling, "score": 0, "tile": 0}
-        sampling["boxes"] = detector.settings(**sampling).for_tile(size).boxes  # chosen boxes are never split
+        sampling: Options = {**request.sampling, "score": 0, "tile": 0}
+        # With an explicit number of boxes, the detector never splits a crowded image.
+        sampling["boxes"] = detector.settings(**sampling).for_tile(size).boxes
         settings = detector.settings(**sampling)
         canvas = settings.manifest.resize.canvas(size)
         announce(f"{detector}; {size[1]} x {size[0]} as {canvas[1]} x {canvas[0]}; {settings}")
-        report = benchmark(request.model, detector, path, request.batches, request.seconds, **sampling)
+        report = benchmark(request.model, detector, path, request.batches, request.seconds, sampling)
         if request.peers:
-            from .peer_timing import Comparison
+            from .peer_timing import PeerComparison
 
-            comparison = Comparison(request.model, detector, image, sampling)
+            comparison = PeerComparison(request.model, detector, image, sampling)
             comparison.add_to(report, request.peers, request.peer_precisions, request.seconds)
     if request.kernels:
         from .kernels import time_kernels
 
         report.kernels = time_kernels(request.seconds / 4)
     record = {
-        **{name: getattr(detector, name) for name in ("family", "backend", "precision", "device")},
+        "family": detector.family,
+        "backend": detector.backend,
+        "precision": detector.precision,
+        "device": detector.device,
         "image": str(request.image or "simulated"),
         "image_hw": size,
         "canvas_hw": canvas,
-        **{name: getattr(settings, name) for name in ("steps", "boxes", "ensemble")},
+        "steps": settings.steps,
+        "boxes": settings.boxes,
+        "ensemble": settings.ensemble,
         "machine": machine.describe(),
         "provenance": Provenance.record(request.command, detector.bundle, detector.backend).to_json(),
         **asdict(report),

@@ -14,7 +14,10 @@ from ..models.spec import PUBLISHED
 
 @torch.no_grad()
 def random_model(family: str, classes: int) -> Model:
-    """No layer is zero, and boxes shrink through the stages as a trained model's do, so every level is pooled."""
+    """Return a published model with seeded random weights.
+
+    No layer is zero, and boxes shrink through the stages as a trained model's do, so that every level is pooled.
+    """
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = build_model(replace(PUBLISHED[family], classes=tuple(f"class-{i}" for i in range(classes))))
@@ -32,7 +35,10 @@ def random_model(family: str, classes: int) -> Model:
 
 
 def job_bundle(family: str, classes: int, folder: Path, graphs: bool) -> Path:
-    """A bundle in `folder`, made on first use. Without `graphs` it serves only the torch back end."""
+    """Return the path of a job's bundle in `folder`, which is exported on first use.
+
+    Without `graphs`, the bundle runs only on the torch back end.
+    """
     path = folder / f"{family}-{'graphs' if graphs else 'weights'}"
     if not path.exists():
         export_model(random_model(family, classes), path, with_graphs=graphs)

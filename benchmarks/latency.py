@@ -1,15 +1,13 @@
-"""Latency, throughput and memory of a detector."""
+"""Measures a detector's latency, throughput and memory."""
 
 import json
 import resource
 import subprocess
 import sys
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,10 +15,11 @@ from ..data.images import read_image
 from ..engine.cuda import driver
 from ..engine.detector import Detector
 from ..engine.sampling import Job, Sampler
+from ..engine.settings import Options
 from ..errors import DiffdetError
 from .timing import HEADING, Timing, measure, measure_stages
 
-_FIRST = """
+_FIRST_DETECTION_SCRIPT = """
 import json, sys, diffdet
 model, backend, precision, image, options = json.loads(sys.argv[1])
 diffdet.Detector(model, backend, precision)(image, **options)
@@ -30,18 +29,21 @@ print(flush=True)
 
 @dataclass
 class Report:
-    """`frame` runs from a decoded image on the host to detections on the host, as do the peers."""
+    """The figures of one `diffdet bench`. The fields' names are keys of its JSON.
+
+    `frame` and each peer are timed from a decoded image on the host to detections on the host.
+    """
 
     frame: Timing
     stages: dict[str, Timing]
-    images_per_second: dict[int, float]  # by batch
+    images_per_second: dict[int, float]  # by batch size
     first_detection_s: float
     peak_host_mb: float
     gpu_in_use_mb: float | None
     peers: dict[str, Timing] = field(default_factory=dict)
-    fastest_peer: str | None = None  # of the detector's own precision
-    other_backends: dict[str, Timing] = field(default_factory=dict)  # diffdet's own, in the same turns
-    absent_peers: dict[str, str] = field(default_factory=dict)  # and why
+    fastest_peer: str | None = None  # among those of the detector's precision
+    other_backends: dict[str, Timing] = field(default_factory=dict)  # diffdet's, timed among the peers
+    absent_peers: dict[str, str] = field(default_factory=dict)  # why each could not be timed
     kernels: dict[str, Timing] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -55,18 +57,22 @@ class Report:
             lines.append(row(name, timing, f"{timing.median / self.frame.median:.2f}x our time{fastest}"))
         lines += [f"{name} was not timed: {reason}" for name, reason in self.absent_peers.items()]
         lines += [row(name, timing) for name, timing in self.kernels.items()]
-        lines.append(
-            "images a second: " + ", ".join(f"{n:.1f} at batch {b}" for b, n in self.images_per_second.items())
-        )
-        on_gpu = f", {self.gpu_in_use_mb:.0f} MB in use on the GPU" if self.gpu_in_use_mb else ""
+        rates = [f"{rate:.1f} at batch {batch}" for batch, rate in self.images_per_second.items()]
+        lines.append(f"images a second: {', '.join(rates)}")
         lines.append(f"first detection in a new process: {self.first_detection_s:.2f} s")
-        return "\n".join([*lines, f"memory: {self.peak_host_mb:.0f} MB at most on the host{on_gpu}"])
+        on_gpu = f", {self.gpu_in_use_mb:.0f} MB in use on the GPU" if self.gpu_in_use_mb else ""
+        lines.append(f"memory: {self.peak_host_mb:.0f} MB at most on the host{on_gpu}")
+        return "\n".join(lines)
 
 
-def _first_detection(model: Path | None, detector: Detector, image: Path, options: dict[str, Any]) -> float:
-    arguments = json.dumps([model and str(model), detector.backend, detector.precision, str(image), options])
+def _first_detection(model: Path | None, detector: Detector, image: Path, options: Options) -> float:
+    """Return the seconds from starting a new Python process to its first detections."""
+    bundle = str(model) if model else None
+    arguments = json.dumps([bundle, detector.backend, detector.precision, str(image), options])
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-c", _FIRST, arguments], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", _FIRST_DETECTION_SCRIPT, arguments], stdout=subprocess.PIPE
+    ) as process:
         assert process.stdout
         if not process.stdout.readline():
             raise DiffdetError("detecting in a new process failed; see its message above")
@@ -74,11 +80,22 @@ def _first_detection(model: Path | None, detector: Detector, image: Path, option
 
 
 def _throughput(
-    detector: Detector, image: np.ndarray, batch: int, seconds: float, latency: float, options: dict[str, Any]
+    detector: Detector, image: np.ndarray, batch: int, seconds: float, frame_ms: float, options: Options
 ) -> float:
-    count = batch * int(np.clip(seconds * 100 / latency / batch, 1, 16))
-    timing = measure(lambda: deque(detector.stream([image] * count, batch=batch, **options), maxlen=0), seconds, count)
-    return 1000 / timing.median
+    """Return the images a second of `Detector.stream`. One run streams 1 to 16 batches, in a tenth of `seconds`."""
+    run_ms = 1000 * seconds / 10
+    count = batch * int(np.clip(run_ms / frame_ms / batch, 1, 16))
+
+    def stream() -> None:
+        for _ in detector.stream([image] * count, batch=batch, **options):
+            pass
+
+    return 1000 / measure(stream, seconds, per=count).median
+
+
+def _peak_host_mb() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 2**20 if sys.platform == "darwin" else peak / 2**10  # macOS counts bytes, and Linux kilobytes
 
 
 def _stages(sampler: Sampler, job: Job) -> Iterator[str]:
@@ -100,7 +117,7 @@ def _stages(sampler: Sampler, job: Job) -> Iterator[str]:
 
 
 def benchmark(
-    model: Path | None, detector: Detector, path: Path, batches: Sequence[int], seconds: float, **options: Any
+    model: Path | None, detector: Detector, path: Path, batches: Sequence[int], seconds: float, options: Options
 ) -> Report:
     """Time `detector`, which was opened from `model`, on one image file. Each figure takes about `seconds`."""
     image = read_image(path)
@@ -109,7 +126,7 @@ def benchmark(
     sampler, job = detector.sampler, Job([image], detector.settings(**options).for_tile(image.shape))
     with sampler.turn():
         on_gpu = driver.memory_in_use() / 2**20 if detector.device != "CPU" else None
-        on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        on_host = _peak_host_mb()
         stages |= measure_stages(lambda: _stages(sampler, job), seconds)
     throughput = {batch: _throughput(detector, image, batch, seconds, frame.median, options) for batch in batches}
     return Report(frame, stages, throughput, _first_detection(model, detector, path, options), on_host, on_gpu)

@@ -1,4 +1,4 @@
-"""The hardware and software that a measurement was taken on."""
+"""Describes the hardware and software on which a measurement was taken."""
 
 import os
 import platform
@@ -16,19 +16,22 @@ _PACKAGES = ("diffdet", "numpy", "onnxruntime", "openvino", "tensorrt", "tensorr
 
 
 def _output(*command: str) -> str | None:
+    """Return what a command prints, as one line, or None if the program is not installed."""
     if not shutil.which(command[0]):
         return None
     return " ".join(subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.split())
 
 
 def jetson(root: Path = Path("/")) -> dict[str, object] | None:
-    """The release, power mode and clocks of a Jetson; None on anything else."""
+    """Return a Jetson's release, power mode and clocks, or None on any other machine."""
     release = root / "etc/nv_tegra_release"
     if not release.exists():
         return None
-    clocks = {p.parent.name: int(p.read_text()) / 1e6 for p in sorted(root.glob("sys/class/devfreq/*/cur_freq"))}
+    clocks = {}
+    for path in sorted(root.glob("sys/class/devfreq/*/cur_freq")):
+        clocks[path.parent.name] = int(path.read_text()) / 1e6  # from Hz
     for path in sorted(root.glob("sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq")):
-        clocks[f"cpu {path.parent.name}"] = int(path.read_text()) / 1e3
+        clocks[f"cpu {path.parent.name}"] = int(path.read_text()) / 1e3  # from kHz
     return {
         "release": release.read_text().partition("\n")[0],
         "power_mode": _output("nvpmodel", "-q"),
@@ -37,16 +40,17 @@ def jetson(root: Path = Path("/")) -> dict[str, object] | None:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, which `taskset` or a container may have narrowed."""
+    """Return the number of cores that this process may run on, which `taskset` or a container may limit."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def describe() -> dict[str, Any]:
+    """Return the entry `machine` of the JSON that `bench`, `report` and `doctor` write."""
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    versions = {d.name.replace("-", "_"): d.version for d in metadata.distributions() if d.name}
+    versions = {package.name.replace("-", "_"): package.version for package in metadata.distributions() if package.name}
     gpu = driver.first_gpu()
     return {
         "cpu": cpu[1] if cpu else platform.machine(),

@@ -1,4 +1,7 @@
-"""Times a detector and its peers in turns, each from a decoded image on the host to detections on the host."""
+"""Times a detector interleaved with its peers, which are other ways to run the same model.
+
+Each is timed from a decoded image on the host to detections on the host.
+"""
 
 import os
 import shutil
@@ -6,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +22,7 @@ from ..engine.detector import Detector, sampler_for
 from ..engine.graphs.plan import STANDARD
 from ..engine.postprocess import to_detections
 from ..engine.sampling import Job, Sampler
-from ..engine.settings import Settings
+from ..engine.settings import Options, Settings
 from ..errors import install_command
 from .latency import Report
 from .timing import measure_in_turns
@@ -29,17 +32,20 @@ STYLES = {
     "torchvision": "torch.compile, torchvision's RoIAlign",
     "gather": "torch.compile, pooling by gather",
 }
+"""The styles of `peers.TorchPeer`, and their names in the table."""
 
 
-class Entrant(NamedTuple):
+class Candidate(NamedTuple):
+    """One way to run the model that is timed beside the detector."""
+
     name: str
     precision: str
     frame: Callable[[], Detections]
-    is_peer: bool = True  # and not diffdet on another back end
+    is_peer: bool = True  # False for diffdet itself on another back end
 
 
 class InRunner:
-    """A peer that brings only the graphs, and shares our resizing, sampling loop and NMS."""
+    """A peer that replaces only the back end, and uses diffdet's resizing, sampling loop and NMS."""
 
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.sampler: Sampler = sampler_for(backend)
@@ -51,16 +57,20 @@ class InRunner:
 
 
 def plain_openvino(bundle: Bundle, precision: str) -> Backend:
-    """OpenVINO on the stored graphs, at fixed shapes. In BF16 it chooses what to round, coordinates included."""
+    """Return a back end that runs the stored graphs on OpenVINO, with static shapes and none of diffdet's rewrites.
+
+    In BF16, OpenVINO chooses what to round, and that includes the coordinates.
+    """
     from ..engine.backends.openvino import Compiled, stored_graphs
     from ..engine.graphs.editing import parse
-    from ..engine.graphs.openvino import inlined
+    from ..engine.graphs.openvino import serialise_inlined
 
     graphs = stored_graphs(Variant(bundle, "int8" if precision == "int8" else "fp32"))
     hint = "bf16" if precision == "bf16" else "f32"
-    backbone, head = (Compiled(inlined(parse(graphs[name])), hint, share_outputs=True) for name in ("backbone", "head"))
-    # The steps' results must outlive the next step. The maps, which are far larger, need no copy.
-    return OnnxRuntimeBackend(backbone, lambda inputs: {k: v.copy() for k, v in head(inputs).items()}, precision)
+    # A step's results must outlive the next step, so they are copied. The far larger feature maps need no copy.
+    backbone = Compiled(serialise_inlined(parse(graphs["backbone"])), hint, share_outputs=True)
+    head = Compiled(serialise_inlined(parse(graphs["head"])), hint, share_outputs=False)
+    return OnnxRuntimeBackend(backbone, head, precision)
 
 
 def _torch_has_bf16() -> bool:
@@ -69,26 +79,29 @@ def _torch_has_bf16() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-class Comparison:
-    """`detector` was opened from `model`, and every entrant detects in `image` under these `options`."""
+class PeerComparison:
+    """Opens the peers of a `detector` that was opened from `model`, and times them on `image` with these `options`."""
 
-    def __init__(self, model: Path | None, detector: Detector, image: np.ndarray, options: dict[str, Any]) -> None:
+    def __init__(self, model: Path | None, detector: Detector, image: np.ndarray, options: Options) -> None:
         self._model, self._detector, self._image, self._options = model, detector, image, options
         self._bundle, self._settings = Bundle.open(model), detector.settings(**options)
         self._on_gpu = detector.device != "CPU"
-        self._opened = ExitStack()
-        self._absent: dict[str, str] = {}
+        self._cleanup = ExitStack()
+        self._absent: dict[str, str] = {}  # why each peer could not be timed
 
-    def _in_our_runner(self, name: str, backend: Backend) -> Entrant:
+    def _backend_peer(self, name: str, backend: Backend) -> Candidate:
         peer = InRunner(backend, self._settings)
-        self._opened.callback(peer.sampler.close)
-        return Entrant(name, backend.precision, partial(peer, self._image))
+        self._cleanup.callback(peer.sampler.close)
+        return Candidate(name, backend.precision, partial(peer, self._image))
 
-    def _offered(self, backend: str, precisions: Collection[str]) -> list[str]:
-        calibrated = Variant(self._bundle, "int8").folder is not None
-        return [own for own in runnable()[backend] if own in precisions and (own != "int8" or calibrated)]
+    def _available_precisions(self, backend: str, precisions: Collection[str]) -> list[str]:
+        """Return those of the `precisions` in which this back end can run the model here."""
+        available = [precision for precision in runnable()[backend] if precision in precisions]
+        if "int8" in available and Variant(self._bundle, "int8").folder is None:
+            available.remove("int8")  # the bundle has not been calibrated
+        return available
 
-    def _torch(self, compiled: bool, precisions: Collection[str]) -> Iterator[Entrant]:
+    def _torch_peers(self, compiled: bool, precisions: Collection[str]) -> Iterator[Candidate]:
         name = "torch.compile" if compiled else STYLES["eager"]
         if not runnable()["torch"]:
             self._absent[name] = f"run: {install_command('torch')}"
@@ -99,60 +112,71 @@ class Comparison:
         from .peers import torch_peer
 
         if self._on_gpu:
-            device, offered = "cuda", [self._detector.precision.replace("int8", "fp16")]
+            device = "cuda"
+            available = ["fp16" if self._detector.precision == "int8" else self._detector.precision]
             styles = ["torchvision", "gather"] if compiled else ["eager"]
         else:
-            device, styles = "cpu", ["gather" if compiled else "eager"]  # torchvision's RoIAlign has one thread
-            offered = [own for own in precisions if own == "fp32" or (own == "bf16" and compiled and _torch_has_bf16())]
-        for precision in offered:
+            device = "cpu"
+            supported = ["fp32", "bf16"] if compiled and _torch_has_bf16() else ["fp32"]
+            available = [precision for precision in precisions if precision in supported]
+            styles = ["gather"] if compiled else ["eager"]  # torchvision's RoIAlign would use only one thread
+        for precision in available:
             for style in styles:
                 frame = partial(torch_peer(self._bundle, self._settings, device, precision, style), self._image)
                 if self._on_gpu:
-                    for _ in range(3):  # torch.compile compiles, warms up and records in turn
+                    for _ in range(3):  # torch.compile takes one run each to compile, warm up and record
                         frame()
-                yield Entrant(STYLES[style], precision, frame)
+                yield Candidate(STYLES[style], precision, frame)
 
-    def _openvino(self, precisions: Collection[str]) -> Iterator[Entrant]:
+    def _openvino_peers(self, precisions: Collection[str]) -> Iterator[Candidate]:
         if not runnable()["openvino"]:
             self._absent["OpenVINO"] = f"run: {install_command('openvino')}"
-        for precision in self._offered("openvino", precisions):
-            yield self._in_our_runner("OpenVINO", plain_openvino(self._bundle, precision))
+        for precision in self._available_precisions("openvino", precisions):
+            yield self._backend_peer("OpenVINO", plain_openvino(self._bundle, precision))
 
-    def _other_backend(self) -> Iterator[Entrant]:
-        ours = self._detector
+    def _other_backends(self) -> Iterator[Candidate]:
+        detector = self._detector
         for backend in ("onnxruntime", "openvino"):
-            if backend != ours.backend and self._offered(backend, [ours.precision]):
-                other = self._opened.enter_context(Detector(self._model, backend, ours.precision))
+            if backend != detector.backend and self._available_precisions(backend, [detector.precision]):
+                other = self._cleanup.enter_context(Detector(self._model, backend, detector.precision))
                 frame = partial(other, self._image, **self._options)
-                yield Entrant(f"diffdet --backend {backend}", ours.precision, frame, is_peer=False)
+                yield Candidate(f"diffdet --backend {backend}", detector.precision, frame, is_peer=False)
 
-    def _entrants(self, kinds: Collection[str], precisions: Collection[str]) -> Iterator[Entrant]:
+    def _candidates(self, kinds: Collection[str], precisions: Collection[str]) -> Iterator[Candidate]:
         if "diffdet" in kinds and not self._on_gpu:
-            yield from self._other_backend()
+            yield from self._other_backends()
         if "eager" in kinds:
-            yield from self._torch(False, precisions)
+            yield from self._torch_peers(compiled=False, precisions=precisions)
         if "compile" in kinds:
-            yield from self._torch(True, precisions)
+            yield from self._torch_peers(compiled=True, precisions=precisions)
         if "openvino" in kinds and not self._on_gpu:
-            yield from self._openvino(precisions)
+            yield from self._openvino_peers(precisions)
         if "tensorrt" in kinds and self._detector.backend == "tensorrt":
             from ..engine.backends.tensorrt.runner import TensorRtBackend
 
             backend = TensorRtBackend(self._bundle, self._detector.precision, STANDARD)
-            yield self._in_our_runner("TensorRT, standard operators", backend)
+            yield self._backend_peer("TensorRT, standard operators", backend)
 
     def add_to(self, report: Report, kinds: Collection[str], precisions: Collection[str], seconds: float) -> None:
-        """Time the peers of these `kinds` that run on the detector's device. The frame is timed again among them."""
-        with self._opened:
-            entrants = list(self._entrants(kinds, precisions))
-            ours = partial(self._detector, self._image, **self._options)
-            report.frame, *timings = measure_in_turns([ours, *(entrant.frame for entrant in entrants)], seconds)
-        rivals = {}
-        for entrant, timing in zip(entrants, timings, strict=True):
-            same = entrant.precision == self._detector.precision
-            name = entrant.name if same else f"{entrant.name}, {entrant.precision}"
-            (report.peers if entrant.is_peer else report.other_backends)[name] = timing
-            if same and entrant.is_peer:
-                rivals[name] = timing.median
-        report.fastest_peer = min(rivals, key=rivals.__getitem__, default=None)
+        """Time the peers of these `kinds` that run on the detector's device, and add them to the report.
+
+        The detector's frame is timed again among them, and replaces the one in the report.
+        """
+        with self._cleanup:
+            candidates = list(self._candidates(kinds, precisions))
+            calls: list[Callable[[], Detections]] = [partial(self._detector, self._image, **self._options)]
+            calls += [candidate.frame for candidate in candidates]
+            timings = measure_in_turns(calls, seconds)
+        report.frame = timings[0]
+        comparable = {}  # the medians of the peers that have the detector's precision
+        for candidate, timing in zip(candidates, timings[1:], strict=True):
+            same_precision = candidate.precision == self._detector.precision
+            name = candidate.name if same_precision else f"{candidate.name}, {candidate.precision}"
+            if candidate.is_peer:
+                report.peers[name] = timing
+                if same_precision:
+                    comparable[name] = timing.median
+            else:
+                report.other_backends[name] = timing
+        report.fastest_peer = min(comparable, key=lambda name: comparable[name], default=None)
         report.absent_peers = self._absent

@@ -1,7 +1,7 @@
-"""A frame's launches and memory traffic on a GPU, from TensorRT-RTX's plan. It needs no GPU.
+"""Counts a frame's launches and memory traffic on a GPU, from TensorRT-RTX's plan. It needs no GPU.
 
-A launch costs the bytes of its inputs, weights and outputs, whoever wrote the kernel, and caches are ignored. That
-is a model of cost, and not a time.
+A launch costs the bytes of its inputs, weights and outputs, whether its kernel is TensorRT's or diffdet's. Caches
+are ignored, so this is a model of cost and not a time.
 """
 
 from collections.abc import Mapping
@@ -26,14 +26,14 @@ _LARGEST_SHOWN = 5
 
 @dataclass(frozen=True)
 class Part:
-    """An engine, or a kernel of ours. The counts are for one run, and a frame has `runs` of them."""
+    """An engine, or one of diffdet's kernels. The counts are for one run, and a frame runs it `runs` times."""
 
     name: str
     launches: int
     bytes: int
     runs: int = 1
-    scratch: int = 0
-    kernels: tuple[Launch, ...] = ()  # of an engine
+    scratch: int = 0  # bytes
+    kernels: tuple[Launch, ...] = ()  # only an engine has these
 
     @classmethod
     def of(cls, name: str, engine: EnginePlan, runs: int = 1) -> "Part":
@@ -43,6 +43,8 @@ class Part:
 
 @dataclass(frozen=True)
 class FramePlan:
+    """The parts of one frame, in running order."""
+
     parts: list[Part]
 
     @property
@@ -55,7 +57,7 @@ class FramePlan:
 
     @property
     def scratch(self) -> int:
-        """The engines run in turn, and share it."""
+        """The frame's scratch memory in bytes. The engines run one after another, so they share it."""
         return max(part.scratch for part in self.parts)
 
     def to_json(self) -> dict[str, Any]:
@@ -64,7 +66,8 @@ class FramePlan:
 
     def table(self, title: str) -> list[str]:
         def row(name: str, launches: int, moved: float, scratch: int) -> str:
-            return f"  {name:<30}{launches:>9}{moved / 1e6:>11.1f}{f'{scratch / 1e6:.1f}' if scratch else '':>12}"
+            scratch_mb = f"{scratch / 1e6:.1f}" if scratch else ""
+            return f"  {name:<30}{launches:>9}{moved / 1e6:>11.1f}{scratch_mb:>12}"
 
         lines = [f"{title:<32}{'launches':>9}{'MB moved':>11}{'MB scratch':>12}"]
         for part in self.parts:
@@ -80,6 +83,8 @@ class FramePlan:
 
 @dataclass(frozen=True)
 class Plans:
+    """The plans of diffdet's frame and of the frames that it is compared with, by name."""
+
     precision: str
     shape: Shape
     settings: Settings
@@ -100,20 +105,24 @@ class Plans:
             "Bytes are each launch's inputs and outputs, without caches: a model of cost, not a time.",
         ]
         for name, frame in self.frames.items():
-            lines += ["", *map(str.rstrip, frame.table(name))]
+            lines.append("")
+            lines += [line.rstrip() for line in frame.table(name)]
         ours, peer = self.frames[OURS].gigabytes, self.frames[PEER].gigabytes
         lines += ["", f"{OURS} moves {ours:.3g} GB, which is {ours / peer:.0%} of the {peer:.3g} GB of {PEER}"]
         return "\n".join(lines)
 
 
 def _resize(image: tuple[int, int], shape: Shape, settings: Settings) -> Part:
-    rule, canvas, kernel = settings.manifest.resize, (shape.height, shape.width), Resize()
+    """Count the resize kernel, which reads an RGB image of this (height, width) and writes its canvas."""
+    rule, canvas = settings.manifest.resize, (shape.height, shape.width)
+    kernel = Resize()
     kernel.set_sizes(image, rule.scaled(image), canvas, rule.antialias)
-    return Part("resize", len(kernel.launches()), 3 * (image[0] * image[1] + canvas[0] * canvas[1]), shape.batch)
+    moved = 3 * (image[0] * image[1] + canvas[0] * canvas[1])
+    return Part("resize", len(kernel.launches()), moved, runs=shape.batch)
 
 
 def _nms(shape: Shape, settings: Settings) -> Part:
-    """It reads the boxes and scores, writes and reads its workspace, and writes rows of 7."""
+    """Count NMS, which reads the boxes and scores, writes and reads its workspace, and writes rows of 7 floats."""
     candidates, classes = settings.pooled_steps * shape.boxes, len(settings.manifest.classes)
     kernel = Nms(steps=settings.groups, batch=shape.batch, boxes_per_step=candidates // settings.groups)
     kernel.classes = classes
@@ -122,6 +131,7 @@ def _nms(shape: Shape, settings: Settings) -> Part:
 
 
 def _pooling(number: int, launch: Pooling, head: ir.Model, tensors: Mapping[str, int], steps: int) -> Part:
+    """Count one launch of the pooling kernel. `tensors` gives each tensor's bytes by its name."""
     moved = sum(tensors[name] for name in (launch.boxes, *launch.maps, launch.output))
     if launch.filter is None:
         return Part(f"pooling {number}", 1, moved, steps)
@@ -131,24 +141,30 @@ def _pooling(number: int, launch: Pooling, head: ir.Model, tensors: Mapping[str,
 
 
 def _head(head: ir.Model, route: str, backbone: EnginePlan, shape: Shape, steps: int) -> list[Part]:
-    pieces = lower_head(head, route)
-    engines = {index: inspect(piece, shape) for index, piece in enumerate(pieces) if isinstance(piece, ir.Model)}
-    # But for weights, a tensor that our kernels touch is an input or an output of some engine.
+    """Count the head's engines and the poolings between them, on this route."""
+    segments = lower_head(head, route)
+    engines = {
+        index: inspect(segment, shape) for index, segment in enumerate(segments) if isinstance(segment, ir.Model)
+    }
+    # Apart from weights, every tensor that a pooling touches is an input or an output of some engine.
     tensors = {name: size for engine in (backbone, *engines.values()) for name, size in engine.tensors.items()}
     parts, engine_count, kernel_count = [], 0, 0
-    for index, piece in enumerate(pieces):
-        if isinstance(piece, ir.Model):
+    for index, segment in enumerate(segments):
+        if isinstance(segment, ir.Model):
             engine_count += 1
             parts.append(Part.of(f"head {engine_count}" if len(engines) > 1 else "head", engines[index], steps))
         else:
             kernel_count += 1
-            parts.append(_pooling(kernel_count, piece, head, tensors, steps))
+            parts.append(_pooling(kernel_count, segment, head, tensors, steps))
     return parts
 
 
-def plan(bundle: Bundle, precision: str, settings: Settings, image: tuple[int, int], batch: int = 1) -> Plans:
-    """Our frames and the peer's, for a batch of untiled images of this (height, width). Only their heads differ."""
-    planner()  # refuses before the graphs are loaded
+def plan_frames(bundle: Bundle, precision: str, settings: Settings, image: tuple[int, int], batch: int = 1) -> Plans:
+    """Plan diffdet's frame and the peer's, for a batch of untiled images of this (height, width).
+
+    The frames differ only in their heads. If the head's filters can be fused, the unfused frame is planned too.
+    """
+    planner()  # Without TensorRT-RTX this raises now, before the graphs are loaded.
     variant, settings = Variant(bundle, precision), settings.for_tile(image)
     shape = Shape(batch, *settings.manifest.resize.canvas(image), settings.boxes)
     models = at_precision(variant.graphs(), precision, variant.fp32_tensors)

@@ -1,6 +1,7 @@
 """Measure latency, throughput and memory, beside other ways to run the same model."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -8,25 +9,30 @@ from ..benchmarks import JOBS
 from ..engine import PRECISIONS
 from ..errors import DiffdetError
 from . import options
+from .package import parse_size
 
 _PEERS = ("eager", "compile", "openvino", "tensorrt", "diffdet")
+_MAX_SIDE = 8192
 
 
 def _size(text: str) -> tuple[int, int]:
-    sides = [options.number(int, 1, 8192)(side) for side in text.lower().split("x")]
-    if len(sides) > 2:
-        raise ArgumentTypeError(f"must be WIDTHxHEIGHT, not {text}")
-    return sides[0], sides[-1]
+    width, height = parse_size(text)
+    if not (1 <= width <= _MAX_SIDE and 1 <= height <= _MAX_SIDE):
+        raise ArgumentTypeError(f"each side must be from 1 to {_MAX_SIDE} pixels, not {text}")
+    return width, height
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     options.add_model(parser)
-    add("--job", choices=list(JOBS), help="instead of --model, a full-size model with random weights")
+    add("--job", choices=list(JOBS), help="time a full-size model with random weights, instead of --model")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--image", type=Path, metavar="FILE", help="default: a simulated scene")
+    source.add_argument("--image", type=Path, metavar="FILE", help="the image to time (default: a simulated scene)")
     source.add_argument(
-        "--size", type=_size, metavar="WxH", help="of the simulated scene (default: 640x512, or the job's)"
+        "--size",
+        type=_size,
+        metavar="WxH",
+        help="the simulated scene's size in pixels (default: 640x512, or the job's)",
     )
     options.add_sampling(parser)
     add(
@@ -34,26 +40,35 @@ def configure(parser: ArgumentParser) -> None:
         type=options.several(options.number(int, 1, 64)),
         default=[1],
         metavar="N,N",
-        help="batch sizes for throughput (default: 1)",
+        help="the batch sizes at which to measure throughput (default: 1)",
     )
-    add("--seconds", type=options.number(float, 0, 600), default=2.0, help="spent on each figure (default: 2)")
+    add(
+        "--seconds",
+        type=options.number(float, 0, 600),
+        default=2.0,
+        help="the time to spend on each figure (default: 2)",
+    )
     add(
         "--peers",
         type=options.several(options.one_of(_PEERS)),
         nargs="?",
         const=_PEERS,
-        metavar="P,P",
+        metavar="NAME,...",
         help=f"also time other ways to run the model, which takes minutes: {', '.join(_PEERS)} (default: all)",
     )
     add(
         "--peer-precision",
         type=options.several(options.one_of(PRECISIONS)),
-        metavar="P,P",
-        help="of the peers on a CPU (default: all that they offer)",
+        metavar="NAME,...",
+        help="on a CPU, time the peers only in these precisions (default: all that they offer)",
     )
-    add("--kernels", action="store_true", help="also time each of our kernels, on a GPU")
-    add("--plan", action="store_true", help="time nothing, and count a GPU frame's launches and bytes; needs no GPU")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--kernels", action="store_true", help="also time diffdet's RoIAlign and NMS kernels; needs a GPU")
+    add(
+        "--plan",
+        action="store_true",
+        help="count a GPU frame's kernel launches and memory traffic instead of timing; needs no GPU",
+    )
+    add("--json", type=Path, metavar="FILE", help="also write the results to this JSON file")
 
 
 def _check_combination(args: Namespace) -> None:
@@ -81,7 +96,7 @@ def run(args: Namespace) -> None:
         command=args.command_line,
         **options.given(args, "model", "job", "backend", "precision", "image", "size", "seconds", "peers", "kernels"),
     )
-    result = bench.count_traffic(request) if args.plan else bench.measure(request, lambda line: print(line, flush=True))
+    result = bench.count_traffic(request) if args.plan else bench.measure(request, partial(print, flush=True))
     print(result.figures)
     if args.json:
         owner.write_json(args.json, result.record)

@@ -1,4 +1,4 @@
-"""What `diffdet bench` reports, and that its peers compute the same. Nothing here judges a speed."""
+"""What `diffdet bench` reports, and that its peers compute the same. No test here checks a speed."""
 
 import hashlib
 import json
@@ -19,20 +19,7 @@ from support import assert_refused, assert_same, needs, tiny_model
 
 
 def test_table_and_json(cli, tmp_path):
-    options = [
-        "--backend",
-        "onnxruntime",
-        "--size",
-        "128x100",
-        "--steps",
-        2,
-        "--boxes",
-        20,
-        "--batch",
-        "1,2",
-        "--seconds",
-        0,
-    ]
+    options = ["--backend", "onnxruntime", "--size=128x100", "--steps=2", "--boxes=20", "--batch=1,2", "--seconds=0"]
     code, out, _ = cli("bench", *options, "--json", tmp_path / "a.json")
     result = json.loads((tmp_path / "a.json").read_text())
     assert code == 0 and "128 x 100 as 128 x 128" in out and "p99" in out
@@ -65,10 +52,10 @@ def test_impossible_options(cli, options):
 
 @pytest.mark.skipif(not installed("openvino"), reason="the extra openvino is not installed")
 def test_the_fastest_peer_of_the_same_precision_is_named(cli, calibrated, tmp_path, monkeypatch):
-    found = []
+    detections = []
 
     def measure_in_turns_double(calls, seconds):
-        found.extend(call() for call in calls)
+        detections.extend(call() for call in calls)
         return [timing.Timing(median, median, median, 1) for median in (4, 1, 8, 6, 2)]
 
     monkeypatch.setattr(peer_timing, "measure_in_turns", measure_in_turns_double)
@@ -81,7 +68,7 @@ def test_the_fastest_peer_of_the_same_precision_is_named(cli, calibrated, tmp_pa
     assert result["fastest_peer"] == "OpenVINO" and "1.50x our time; the fastest peer" in out
     assert list(result["other_backends"]) == ["diffdet --backend openvino"]
     assert "torch.compile was not timed: it needs a C++ compiler" in out
-    assert_same(found[3], found[0], score=1e-3)
+    assert_same(detections[3], detections[0], score=1e-3)
 
 
 def test_jetson_clocks(tmp_path):
@@ -102,7 +89,7 @@ def test_peers_give_our_detections(monkeypatch, family, steps, style):
     model, image = tiny_model(family=family, stages=3), radar_scene(128, 256)[0]
     settings, ours = Settings(describe(model), steps, 30), TorchBackend(model)
     wanted = to_detections(Sampler(ours).start(Job([image], settings)).wait()[0], image.shape, settings)
-    assert_same(peers.Runner(model, style, settings)(image), wanted, score=1e-4)
+    assert_same(peers.TorchPeer(model, style, settings)(image), wanted, score=1e-4)
 
 
 def test_plan_writes_both_frames_and_times_nothing(cli, tmp_path):

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from diffdet import DiffdetError
-from diffdet.benchmarks.plan import plan
+from diffdet.benchmarks.plan import plan_frames
 from diffdet.engine.backends.interface import Shape
 from diffdet.engine.backends.tensorrt import inspection
 from diffdet.engine.bundle import Bundle
@@ -27,12 +27,12 @@ def with_rtx():
 @pytest.fixture(scope="module")
 def plans(with_rtx):
     bundle = Bundle.open()
-    return plan(bundle, "fp16", Settings.of(bundle.manifest, {"steps": STEPS, "boxes": BOXES}), IMAGE)
+    return plan_frames(bundle, "fp16", Settings.of(bundle.manifest, {"steps": STEPS, "boxes": BOXES}), IMAGE)
 
 
 def part(plans, frame, name):
-    (found,) = (own for own in plans.frames[frame].parts if own.name == name)
-    return found
+    (named,) = (entry for entry in plans.frames[frame].parts if entry.name == name)
+    return named
 
 
 def launches_of(text, **weights):
@@ -58,9 +58,9 @@ def test_the_json_adds_up_with_the_head_counted_once_for_each_step(plans):
     written = json.loads(json.dumps(plans.to_json()))["plan"]
     for name in ("diffdet", "diffdet, unfused", "standard operators"):
         parts = written[name]["parts"]
-        assert [own["name"] for own in parts if own["runs"] != STEPS] == ["resize", "backbone", "NMS"]
-        assert written[name]["launches"] == sum(own["runs"] * own["launches"] for own in parts) > 50
-        assert written[name]["gigabytes"] == sum(own["runs"] * own["bytes"] for own in parts) / 1e9
+        assert [entry["name"] for entry in parts if entry["runs"] != STEPS] == ["resize", "backbone", "NMS"]
+        assert written[name]["launches"] == sum(entry["runs"] * entry["launches"] for entry in parts) > 50
+        assert written[name]["gigabytes"] == sum(entry["runs"] * entry["bytes"] for entry in parts) / 1e9
     assert "not a time" in str(plans) and "backbone" in str(plans)
 
 

@@ -1,4 +1,4 @@
-"""The logic of timing, on a test double of the clock. Nothing here judges a speed."""
+"""The logic of timing, on a test double of the clock. No test here checks a speed."""
 
 import numpy as np
 import pytest
@@ -49,7 +49,7 @@ def test_noise_takes_more_rounds_and_a_median_that_never_settles_is_marked(clock
     assert 6 < clock.now - start < 7
 
 
-def test_one_call_alone_is_judged_by_its_own_spread(clock):
+def test_one_call_alone_is_stable_or_not_by_its_spread(clock):
     random = np.random.default_rng(0)
     (alone,) = timing.measure_in_turns([clock.call("a", lambda: random.uniform(0.02, 0.06))], seconds=2)
     assert not alone.stable and alone.p10 < alone.median < alone.p90
