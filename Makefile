@@ -29,7 +29,7 @@ test-oldest:
 	$(OLDEST) -m venv build/oldest
 	build/oldest/bin/pip install --quiet ".[build-rtx,cuda12,dask,geo]" "numpy==1.26.*" hypothesis pytest shapely
 	OMP_NUM_THREADS=1 build/oldest/bin/pytest -m "not slow" -k "not torch and not kernel and not safetensors and not real_images" \
-		tests/api tests/calibration tests/data tests/engine tests/geometry/test_{boxes,precision,suppression,tiles}.py \
+		tests/api tests/calibration tests/data tests/engine tests/geometry/test_{average_precision,boxes,suppression,tiles}.py \
 		tests/benchmarks/test_{accuracy,report}.py tests/diagnostics tests/test_examples.py
 
 lint: .venv/dev.stamp

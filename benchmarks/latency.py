@@ -124,7 +124,7 @@ def benchmark(
     frame = measure(lambda: detector(image, **options), seconds)
     stages = {"read (not in the frame)": measure(lambda: read_image(path), seconds / 4)}
     sampler, job = detector.sampler, Job([image], detector.settings(**options).for_tile(image.shape))
-    with sampler.turn():
+    with sampler.exclusive():
         on_gpu = driver.memory_in_use() / 2**20 if detector.device != "CPU" else None
         on_host = _peak_host_mb()
         stages |= measure_stages(lambda: _stages(sampler, job), seconds)

@@ -14,7 +14,7 @@ import numpy as np
 from ..data.images import read_image, resize
 from ..engine import ENSEMBLES
 from ..engine.backends.onnxruntime import Session
-from ..engine.bundle import Bundle, Variant
+from ..engine.bundle import Bundle, BundleAtPrecision
 from ..engine.detector import Detector
 from ..engine.graphs.editing import serialise
 from ..engine.graphs.plan import STANDARD
@@ -52,7 +52,7 @@ def main() -> None:
         options["boxes"] = package.settings.boxes
         calls: dict[str, Callable[[], object]] = {"detector": lambda: detector(image, **options)}
         for name, pooling in (("model.onnx", STANDARD), ("model.onnx with --cpu", CPU)):
-            session = Session(serialise(assemble(Variant(bundle, "fp32"), package, pooling)))
+            session = Session(serialise(assemble(BundleAtPrecision(bundle, "fp32"), package, pooling)))
             calls[name] = functools.partial(session, {INPUT: as_input(image, package)})
         times = median_times(calls, args.runs)
     print(f"{detector.family}, {package.width}x{package.height}, {package.settings}")

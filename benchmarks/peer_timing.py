@@ -17,7 +17,7 @@ from ..data.results import Detections
 from ..engine.backends.interface import Backend
 from ..engine.backends.onnxruntime import OnnxRuntimeBackend
 from ..engine.backends.selection import runnable
-from ..engine.bundle import Bundle, Variant
+from ..engine.bundle import Bundle, BundleAtPrecision
 from ..engine.detector import Detector, sampler_for
 from ..engine.graphs.plan import STANDARD
 from ..engine.postprocess import to_detections
@@ -25,7 +25,7 @@ from ..engine.sampling import Job, Sampler
 from ..engine.settings import Options, Settings
 from ..errors import install_command
 from .latency import Report
-from .timing import measure_in_turns
+from .timing import measure_interleaved
 
 STYLES = {
     "eager": "PyTorch eager",
@@ -44,7 +44,7 @@ class Candidate(NamedTuple):
     is_peer: bool = True  # False for diffdet itself on another back end
 
 
-class InRunner:
+class BackendPeer:
     """A peer that replaces only the back end, and uses diffdet's resizing, sampling loop and NMS."""
 
     def __init__(self, backend: Backend, settings: Settings) -> None:
@@ -65,7 +65,7 @@ def plain_openvino(bundle: Bundle, precision: str) -> Backend:
     from ..engine.graphs.editing import parse
     from ..engine.graphs.openvino import serialise_inlined
 
-    graphs = stored_graphs(Variant(bundle, "int8" if precision == "int8" else "fp32"))
+    graphs = stored_graphs(BundleAtPrecision(bundle, "int8" if precision == "int8" else "fp32"))
     hint = "bf16" if precision == "bf16" else "f32"
     # A step's results must outlive the next step, so they are copied. The far larger feature maps need no copy.
     backbone = Compiled(serialise_inlined(parse(graphs["backbone"])), hint, share_outputs=True)
@@ -90,14 +90,14 @@ class PeerComparison:
         self._absent: dict[str, str] = {}  # why each peer could not be timed
 
     def _backend_peer(self, name: str, backend: Backend) -> Candidate:
-        peer = InRunner(backend, self._settings)
+        peer = BackendPeer(backend, self._settings)
         self._cleanup.callback(peer.sampler.close)
         return Candidate(name, backend.precision, partial(peer, self._image))
 
     def _available_precisions(self, backend: str, precisions: Collection[str]) -> list[str]:
         """Return those of the `precisions` in which this back end can run the model here."""
         available = [precision for precision in runnable()[backend] if precision in precisions]
-        if "int8" in available and Variant(self._bundle, "int8").folder is None:
+        if "int8" in available and BundleAtPrecision(self._bundle, "int8").folder is None:
             available.remove("int8")  # the bundle has not been calibrated
         return available
 
@@ -166,7 +166,7 @@ class PeerComparison:
             candidates = list(self._candidates(kinds, precisions))
             calls: list[Callable[[], Detections]] = [partial(self._detector, self._image, **self._options)]
             calls += [candidate.frame for candidate in candidates]
-            timings = measure_in_turns(calls, seconds)
+            timings = measure_interleaved(calls, seconds)
         report.frame = timings[0]
         comparable = {}  # the medians of the peers that have the detector's precision
         for candidate, timing in zip(candidates, timings[1:], strict=True):

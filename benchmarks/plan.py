@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ..engine.backends.interface import Shape
 from ..engine.backends.tensorrt.inspection import CAPABILITY, EnginePlan, Launch, inspect, planner
-from ..engine.bundle import Bundle, Variant
+from ..engine.bundle import Bundle, BundleAtPrecision
 from ..engine.graphs.editing import array_of
 from ..engine.graphs.fusing import fuse_filters
 from ..engine.graphs.lowering import at_precision, lower_backbone, lower_head
@@ -165,7 +165,7 @@ def plan_frames(bundle: Bundle, precision: str, settings: Settings, image: tuple
     The frames differ only in their heads. If the head's filters can be fused, the unfused frame is planned too.
     """
     planner()  # Without TensorRT-RTX this raises now, before the graphs are loaded.
-    variant, settings = Variant(bundle, precision), settings.for_tile(image)
+    variant, settings = BundleAtPrecision(bundle, precision), settings.for_tile(image)
     shape = Shape(batch, *settings.manifest.resize.canvas(image), settings.boxes)
     models = at_precision(variant.graphs(), precision, variant.fp32_tensors)
     backbone = inspect(lower_backbone(models["backbone"]), shape)

@@ -49,7 +49,7 @@ class Provenance:
 
 def model_hash(bundle: Bundle) -> str:
     """Return the SHA-256 of the weights, as `sha256sum` prints it, or of the graphs if the bundle has no weights."""
-    return bundle.manifest.files.get(WEIGHTS) or bundle.manifest.graphs
+    return bundle.manifest.files.get(WEIGHTS) or bundle.manifest.graphs_hash
 
 
 def backend_threads(backend: str) -> int | None:

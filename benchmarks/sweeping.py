@@ -25,7 +25,7 @@ class _SharedBackbone:
         """
         sampler, variants = self.detector.sampler, [job.settings for job in jobs]
         rows: list[np.ndarray] = []
-        with sampler.turn():
+        with sampler.exclusive():
             run = sampler.encoded(max(jobs, key=lambda job: job.settings.boxes))
             for _, group in itertools.groupby(variants, lambda variant: (variant.steps, variant.boxes, variant.seed)):
                 same_sampling = list(group)

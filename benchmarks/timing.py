@@ -22,7 +22,7 @@ class Timing:
     p99: float
     runs: int
     p10: float | None = None
-    stable: bool | None = None  # whether the median had settled; only `measure_in_turns` tests that
+    stable: bool | None = None  # whether the median had settled; only `measure_interleaved` tests that
 
     def __str__(self) -> str:
         return f"{self.median:9.3f} {self.p90:9.3f} {self.p99:9.3f} {self.runs:6}"
@@ -94,7 +94,7 @@ def _time_in_round(call: Callable[[], object], rewarm: bool) -> list[float]:
     return durations
 
 
-def measure_in_turns(calls: Sequence[Callable[[], object]], seconds: float, rewarm: bool = False) -> list[Timing]:
+def measure_interleaved(calls: Sequence[Callable[[], object]], seconds: float, rewarm: bool = False) -> list[Timing]:
     """Time the calls interleaved, one after another in each round, until every median is stable.
 
     Args:

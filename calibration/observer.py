@@ -99,5 +99,5 @@ class Observer(OnnxRuntimeBackend):
 
     def __init__(self, layers: Mapping[str, Layers]) -> None:
         maps = pooled_maps(layers["head"].model)
-        self.watched = {name: ObservedGraph(graph_layers, maps) for name, graph_layers in layers.items()}
-        super().__init__(self.watched["backbone"], self.watched["head"])
+        self.observed = {name: ObservedGraph(graph_layers, maps) for name, graph_layers in layers.items()}
+        super().__init__(self.observed["backbone"], self.observed["head"])

@@ -14,7 +14,7 @@ from onnxruntime.quantization import QuantType
 from onnxruntime.quantization.calibrate import TensorData
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
-from ..engine.graphs.editing import add_node, add_weight, array_of, inputs_of, name_of, serialise, tidy
+from ..engine.graphs.editing import add_node, add_weight, array_of, inputs_of, name_of, serialise, sort_and_prune
 from .layers import Layers, integer_chain, output_name, residuals
 
 _MIN_RANGE = 1e-4  # the scale of a smaller range would be lost in FP16
@@ -85,7 +85,7 @@ def insert_quantisers(layers: Layers, limits: Mapping[str, float], kept: Collect
     model = layers.model.clone()
     _unshare_weights(model.graph, set(map(output_name, int8_layers)))
     _insert_copies(model.graph, {(output_name(reader), name_of(value)) for reader, value in reads})
-    tidy(model)
+    sort_and_prune(model)
 
     copies = {name_of(value) + _COPY_SUFFIX: value for _, value in reads}
     quantised = {name_of(value): value for value in in_chain} | copies
@@ -116,5 +116,5 @@ def insert_quantisers(layers: Layers, limits: Mapping[str, float], kept: Collect
     quantiser.quantize_model()
     model = ir.from_proto(quantiser.model.model)
     _remove_copies(model.graph, copies)
-    tidy(model)
+    sort_and_prune(model)
     return serialise(model)

@@ -13,7 +13,7 @@ from ..data.images import open_image
 from ..data.progress import progress
 from ..data.simulation import radar_scene
 from ..engine.backends.onnxruntime import OnnxRuntimeBackend
-from ..engine.bundle import PROBE, Bundle, Calibration, Variant
+from ..engine.bundle import PROBE, Bundle, BundleAtPrecision, Calibration
 from ..engine.bundle.calibration import int8_file
 from ..engine.checks import probe
 from ..engine.graphs.cpu import for_cpu
@@ -81,20 +81,20 @@ def calibrate(bundle: Bundle, paths: Sequence[Path], method: str, tolerance: flo
     """
     Calibration.folder_for(bundle)  # raises now if it could not be written later
     settings = Settings.of(bundle.manifest, {**options, "score": 0})
-    fp32_graphs = Variant(bundle, "fp32").graphs()
+    fp32_graphs = BundleAtPrecision(bundle, "fp32").graphs()
     layers = {name: Layers(name, graph) for name, graph in fp32_graphs.items()}
 
     observer = Observer(layers)
     held_out_tiles = _observe(observer, paths, settings)
-    observed_tiles = observer.watched["backbone"].runs
-    quantiser = Quantiser(layers, observer.watched, method, settings.steps)
+    observed_tiles = observer.observed["backbone"].runs
+    quantiser = Quantiser(layers, observer.observed, method, settings.steps)
     del observer  # frees its sessions
 
     held_out = HeldOutImages(held_out_tiles, settings, OnnxRuntimeBackend.of(for_cpu(fp32_graphs)))
     kept, loss = choose_kept_blocks(quantiser, held_out, tolerance)
     errors = probe.measure(quantiser.backend(kept, cpu=False), bundle.read(PROBE))
     calibration = Calibration(
-        graphs=bundle.manifest.graphs,
+        graphs=bundle.manifest.graphs_hash,
         method=method,
         images=observed_tiles,
         held_out=len(held_out_tiles),
@@ -114,7 +114,7 @@ def calibrate(bundle: Bundle, paths: Sequence[Path], method: str, tolerance: flo
 def calibrate_for_timing(path: Path) -> None:
     """Put all of a benchmark's model in INT8, once. Its weights are random, so it has no accuracy to keep."""
     bundle = Bundle.open(path)
-    if Variant(bundle, "int8").folder:
+    if BundleAtPrecision(bundle, "int8").folder:
         return
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{seed}.png") for seed in range(MIN_TILES)]

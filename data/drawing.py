@@ -69,11 +69,11 @@ def contact_sheet(panels: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.vstack([np.hstack(cells[i : i + columns]) for i in range(0, len(cells), columns)])
 
 
-def encode(image: np.ndarray, suffix: str) -> bytes:
+def encode_image(image: np.ndarray, suffix: str) -> bytes:
     """Encode an RGB image in the format that the suffix names, such as ".png"."""
     return cv2.imencode(suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()
 
 
 def write_picture(path: Path, image: np.ndarray) -> None:
     """Write an RGB image atomically, in the format that the path's suffix names."""
-    write_bytes(path, encode(image, path.suffix))
+    write_bytes(path, encode_image(image, path.suffix))

@@ -15,7 +15,7 @@ GROUND_FIELDS = ("longitude", "latitude", "length_m", "width_m", "bearing")
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
-def word(name: str) -> str:
+def safe_name(name: str) -> str:
     """Replace each character that cannot be in a file name or a space-separated field with an underscore."""
     return re.sub(r'[\s/\\:*?"<>|\x00-\x1f]', "_", name)
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from ..errors import DiffdetError, require
 from . import recording, tables
-from .drawing import annotate, encode
+from .drawing import annotate, encode_image
 from .files import check_writable, json_bytes, remove_stale_drafts, write_errors
 from .formats import geojson, yolo_text
 from .journal import Entry, Journal, file_states
@@ -230,7 +230,7 @@ class ResultFolder:
         if "yolo" in self._formats:
             contents["yolo"] = yolo_text(detections, image.shape).encode()
         if "picture" in self._formats:
-            contents["picture"] = encode(annotate(image, detections), ".jpg")
+            contents["picture"] = encode_image(annotate(image, detections), ".jpg")
         with write_errors(source):
             for format_name, target in self._prepare_targets(source).items():
                 self._owned_files.write_bytes(target, contents[format_name])

@@ -23,7 +23,7 @@ Results = Iterable[tuple[Entry, Detections]]
 
 
 def _name_key(name: str) -> str:
-    return formats.word(name).lower()
+    return formats.safe_name(name).lower()
 
 
 def unique_names(short_names: Sequence[str], long_names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
@@ -36,11 +36,11 @@ def unique_names(short_names: Sequence[str], long_names: Sequence[str], taken: I
     names = []
     for short, long in zip(short_names, long_names, strict=True):
         is_free = counts[_name_key(short)] == 1 and _name_key(short) not in used
-        name = short if is_free else formats.word(long)
+        name = short if is_free else formats.safe_name(long)
         number = 1
         while _name_key(name) in used:
             number += 1
-            name = f"{formats.word(long)}~{number}"
+            name = f"{formats.safe_name(long)}~{number}"
         used.add(_name_key(name))
         names.append(name)
     return names
@@ -53,7 +53,9 @@ class PooledFiles:
         self._classes, self._coco, self._owned_files = classes, coco, owned_files
         self.paths = {
             "coco": [folder / "coco.json"],
-            "dota": [folder / "dota" / f"Task1_{formats.word(name)}.txt" for name in unique_names(classes, classes)],
+            "dota": [
+                folder / "dota" / f"Task1_{formats.safe_name(name)}.txt" for name in unique_names(classes, classes)
+            ],
             "yolo": [folder / "yolo" / "names.yaml"],
         }
 
@@ -92,7 +94,7 @@ class PooledFiles:
                 draft.touch()
             for entry, detections in results:
                 lines = defaultdict(list)
-                for label, line in formats.dota_lines(formats.word(entry.stem), detections):
+                for label, line in formats.dota_lines(formats.safe_name(entry.stem), detections):
                     lines[label].append(line)
                 for label, class_lines in lines.items():
                     with drafts[label].open("a", encoding="utf-8", errors="surrogateescape", newline="") as file:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from ..errors import DiffdetError, plural
 from .addresses import is_address, public_name, without_passwords
 
-IMAGES = (".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-VIDEOS = (
+IMAGE_SUFFIXES = (".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+VIDEO_SUFFIXES = (
     *(".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4"),
     *(".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
 )
@@ -33,7 +33,7 @@ def camera_name(source: str) -> str:
 
 
 def is_video(path: Path) -> bool:
-    return path.suffix.lower() in VIDEOS
+    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def is_annotated_picture(path: Path) -> bool:
@@ -42,10 +42,13 @@ def is_annotated_picture(path: Path) -> bool:
     if not match:
         return False
     original = Path(match[1])
-    return original.suffix.lower() in (*IMAGES, *VIDEOS) or re.fullmatch(r"camera-\d+", original.name) is not None
+    return (
+        original.suffix.lower() in (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+        or re.fullmatch(r"camera-\d+", original.name) is not None
+    )
 
 
-def listing(folder: Path, suffixes: Sequence[str] = IMAGES) -> list[Path]:
+def list_files(folder: Path, suffixes: Sequence[str] = IMAGE_SUFFIXES) -> list[Path]:
     """Return the sorted files with these suffixes directly in `folder`, except hidden files and annotated pictures."""
     return sorted(path for path in folder.iterdir() if _is_input(path, suffixes))
 
@@ -65,14 +68,14 @@ def _matching_files(name: str, suffixes: Sequence[str]) -> list[Path]:
     """Return the files that one file name, folder or glob pattern stands for."""
     if os.path.exists(name):  # noqa: PTH110  pathlib raises for a name that is too long
         path = Path(name)
-        return listing(path, suffixes) if path.is_dir() else [path]
+        return list_files(path, suffixes) if path.is_dir() else [path]
     if glob.escape(name) == name:
         raise DiffdetError(f"{name} does not exist; check the path")
     matches = map(Path, glob.glob(name, recursive=True))  # noqa: PTH207
     return sorted(path for path in matches if _is_input(path, suffixes))
 
 
-def expand(names: Sequence[str], suffixes: Sequence[str] = IMAGES) -> list[Path]:
+def find_files(names: Sequence[str], suffixes: Sequence[str] = IMAGE_SUFFIXES) -> list[Path]:
     """Return the files that file names, folders and glob patterns stand for, each once."""
     files: dict[Path, Path] = {}  # by absolute path
     for name in names:
@@ -107,5 +110,5 @@ class Sources(NamedTuple):
 
 def find_sources(names: Sequence[str]) -> Sources:
     """Separate the cameras from the other names, and find the image and video files that those stand for."""
-    files = expand([name for name in names if not is_camera(name)], (*IMAGES, *VIDEOS))
+    files = find_files([name for name in names if not is_camera(name)], (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES))
     return Sources(files, [name for name in names if is_camera(name)])

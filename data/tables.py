@@ -10,8 +10,8 @@ from ..errors import installed
 from .formats import GROUND_FIELDS, ground_records
 from .results import NO_ID, Detections, FrameResult
 
-BOX = ("cx", "cy", "w", "h", "angle")
-COLUMNS = ("image", "frame", "time", "steps", "id", "class", "score", *BOX, *GROUND_FIELDS)
+BOX_COLUMNS = ("cx", "cy", "w", "h", "angle")
+COLUMNS = ("image", "frame", "time", "steps", "id", "class", "score", *BOX_COLUMNS, *GROUND_FIELDS)
 HEADER = ",".join(COLUMNS) + "\r\n"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 Row = dict[str, object]
@@ -20,7 +20,7 @@ Row = dict[str, object]
 def detection_rows(name: str, detections: Detections) -> Iterator[Row]:
     """Yield a row for each detection in the image or video called `name`."""
     for detection in detections:
-        box = dict(zip(BOX, detection.box.astype(float).round(5).tolist(), strict=True))
+        box = dict(zip(BOX_COLUMNS, detection.box.astype(float).round(5).tolist(), strict=True))
         yield {
             "image": name,
             "id": None if detection.id == NO_ID else detection.id,

@@ -59,8 +59,8 @@ def _gpu(jetson: bool) -> Iterator[Finding]:
         memory += " shared with the CPU"
     yield Finding("driver", True, f"supports CUDA {gpu.cuda_version[0]}.{gpu.cuda_version[1]}")
     yield Finding("GPU", True, f"{gpu.name}, compute capability {gpu.capability / 10}, {memory}")
-    obstacle = driver.why_no_kernels(gpu)
-    yield Finding("kernels", not obstacle, obstacle or "compiled by NVRTC for this GPU, at their first use")
+    reason = driver.why_no_kernels(gpu)
+    yield Finding("kernels", not reason, reason or "compiled by NVRTC for this GPU, at their first use")
 
 
 def _tensorrt(jetson: bool) -> Iterator[Finding]:
@@ -69,8 +69,8 @@ def _tensorrt(jetson: bool) -> Iterator[Finding]:
     try:
         trt = library()
         gpu = driver.first_gpu()
-        obstacle = trt.obstacle(gpu) if gpu else None
-        yield Finding("TensorRT", not obstacle, obstacle or trt.name)
+        reason = trt.unavailable_reason(gpu) if gpu else None
+        yield Finding("TensorRT", not reason, reason or trt.name)
     except DiffdetError as error:
         if jetson:
             share_system_packages = f"python3 -m venv --system-site-packages {shlex.quote(sys.prefix)}"

@@ -14,10 +14,10 @@ from ..benchmarks.bootstrap import Resampled, resample
 from ..data.labels import Sample
 from ..data.results import Detections
 from ..data.simulation import radar_scene
-from ..data.sources import expand
+from ..data.sources import find_files
 from ..engine import PRECISIONS
 from ..engine.backends.selection import runnable
-from ..engine.bundle import PROBE, Bundle, Variant
+from ..engine.bundle import PROBE, Bundle, BundleAtPrecision
 from ..engine.checks import probe, tensors
 from ..engine.checks.detections import Agreement, compare, dithered
 from ..engine.checks.tensors import INT8_MAP_ERROR, Tolerance, graph_of
@@ -69,7 +69,7 @@ class Inputs(NamedTuple):
 
     @classmethod
     def unlabelled(cls, folder: Path) -> "Inputs":
-        paths = expand([str(folder)])
+        paths = find_files([str(folder)])
         return cls(paths, [], plural(len(paths), "image"))
 
     @classmethod
@@ -118,9 +118,9 @@ def candidates(
     """
     offered = runnable()
     if not precisions:
-        precisions = [name for name in PRECISIONS if name != "int8" or Variant(bundle, name).folder]
+        precisions = [name for name in PRECISIONS if name != "int8" or BundleAtPrecision(bundle, name).folder]
     elif "int8" in precisions:
-        Variant(bundle, "int8").graph("head")  # without a calibration, this raises and says how to make one
+        BundleAtPrecision(bundle, "int8").graph("head")  # without a calibration, this raises and says how to make one
     names = backends or [name for name in offered if name != "simulator" or not offered["tensorrt"]]
     pairs = []
     for name in names:
@@ -134,7 +134,7 @@ def candidates(
 def _first_step_outputs(detector: Detector, job: Job, features: Tensors | None = None) -> Tensors:
     """Return the outputs of the backbone and of the first step. If given, the head reads these `features`."""
     sampler = detector.sampler
-    with sampler.turn():
+    with sampler.exclusive():
         return dict(tensors.outputs(sampler.backend.graphs(job.shape), tensors.first_step_inputs(job), features))
 
 
@@ -203,7 +203,7 @@ class Reference:
 
     def _probe(self, detector: Detector) -> str | None:
         """Return the cause of the reference's failure on the probe, if there is one."""
-        with detector.sampler.turn():
+        with detector.sampler.exclusive():
             for name, error in probe.measure(detector.sampler.backend.graphs(probe.SHAPE), self._bundle.read(PROBE)):
                 limit = probe.TOLERANCES["fp32"].of(name)
                 if not error <= limit:

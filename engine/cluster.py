@@ -45,7 +45,7 @@ def _open(model: _ModelChoice) -> Detector:
     if model.gpus:  # this must be set before the process first calls CUDA
         os.environ["CUDA_VISIBLE_DEVICES"] = model.gpus[int(get_worker().name) % len(model.gpus)]
     bundle = open_model(model.path)
-    if bundle.manifest.graphs != model.graphs_hash:
+    if bundle.manifest.graphs_hash != model.graphs_hash:
         raise DiffdetError("a worker has another model; install the same diffdet, and share the bundle's folder")
     return Detector(bundle, model.backend, model.precision)
 
@@ -112,7 +112,7 @@ def _visible_gpus() -> tuple[str, ...]:
         return ()
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return tuple(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-    return tuple(str(index) for index in range(gpu.visible))
+    return tuple(str(index) for index in range(gpu.device_count))
 
 
 class Cluster:
@@ -130,7 +130,7 @@ class Cluster:
                 raise DiffdetError(f"no Dask worker answers at {workers} ({first_line(error)}); start one") from error
             gpus = _visible_gpus() if isinstance(workers, int) else ()
             path = absolute(model) if model else None
-            self._model = _ModelChoice(path, self._manifest.graphs, backend, precision, gpus)
+            self._model = _ModelChoice(path, self._manifest.graphs_hash, backend, precision, gpus)
             # One worker settles the defaults, so that all compute alike.
             described = self._client.submit(_describe, self._model, pure=False)
             self.backend, self.precision, self._description = described.result()

@@ -20,7 +20,7 @@ from ..data.sources import Sources, is_video
 from ..data.totals import RunTotals, VideoTotals
 from ..data.tracking import Tracker
 from ..errors import DiffdetError, plural
-from .bundle import Bundle, Variant
+from .bundle import Bundle, BundleAtPrecision
 from .detector import Detector
 from .settings import Options, Settings
 
@@ -103,7 +103,7 @@ class DetectionRun:
 
     def _resume_key(self, detector: "Detector | Cluster") -> str:
         """Describe the model and every option that changes a result. A file is done again when this differs."""
-        model = Variant(self._bundle, detector.precision).key, detector.backend, detector.precision
+        model = BundleAtPrecision(self._bundle, detector.precision).key, detector.backend, detector.precision
         video = self._video_options
         return repr((model, self._settings, video.frames, video.stride, video.deadline_ms, video.track))
 

@@ -87,7 +87,7 @@ class Finished(NamedTuple):
 
 
 class Run(Protocol):
-    """One job, taken through its stages in the order below. Call each stage inside the sampler's `turn()`."""
+    """One job, taken through its stages in the order below. Call each stage inside the sampler's `exclusive()`."""
 
     def load(self) -> None:
         """Resize the images onto the back end's canvases."""
@@ -157,7 +157,7 @@ class Sampler:
         return self._pid != os.getpid() and not self._closed
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Hold the sampler's lock, so that no other thread uses it, and make the back end's device current."""
         if self.is_inherited:
             raise DiffdetError("this work was begun before the process was forked; call the detector again")
@@ -181,11 +181,11 @@ class Sampler:
         self.backend.close()
 
     def open(self, job: Job) -> Run:
-        """Return a run of the job, with no stage done yet. Call it inside `turn()`."""
+        """Return a run of the job, with no stage done yet. Call it inside `exclusive()`."""
         return HostRun(job, self.backend.graphs(job.shape))
 
     def encoded(self, job: Job) -> Run:
-        """Return a run whose images are loaded and whose backbone is enqueued. Call it inside `turn()`."""
+        """Return a run whose images are loaded and whose backbone is enqueued. Call it inside `exclusive()`."""
         run = self.open(job)
         run.load()
         run.encode()
@@ -193,7 +193,7 @@ class Sampler:
 
     def start(self, job: Job) -> Pending:
         """Start a whole job: the backbone, every step and NMS. This class also finishes it before returning."""
-        with self.turn():
+        with self.exclusive():
             run = self.encoded(job)
             run.begin(job.settings)
             for _ in range(job.settings.steps):
@@ -202,11 +202,11 @@ class Sampler:
 
     def steps(self, job: Job) -> Iterator[list[np.ndarray]]:
         """Yield each image's rows after every step. A step runs only when the caller asks for its result."""
-        with self.turn():
+        with self.exclusive():
             run = self.encoded(job)
             run.begin(job.settings)
         for _ in range(job.settings.steps):
-            with self.turn():
+            with self.exclusive():
                 run.step()
                 rows = run.suppress(job.settings)
             yield rows

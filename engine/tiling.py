@@ -42,7 +42,7 @@ class TileOrigin(NamedTuple):
 class Tile(NamedTuple):
     """A part of an image that the model takes in one pass. `window` is where it lies in the image."""
 
-    place: TileOrigin
+    origin: TileOrigin
     window: Window
     pixels: np.ndarray | GpuImage
 
@@ -113,8 +113,8 @@ def read_tiles(
     try:
         for tile in cut(image, settings.tiling(image.shape), numbers):
             # A whole image always runs, since callers warm a detector up on zeros.
-            if len(tile.place.tiling) > 1 and tile.is_blank:
-                yield TileResult(tile.place, [Detections.none(settings.manifest.classes)] * len(variants))
+            if len(tile.origin.tiling) > 1 and tile.is_blank:
+                yield TileResult(tile.origin, [Detections.none(settings.manifest.classes)] * len(variants))
             else:
                 yield tile
     except DiffdetError as error:
@@ -142,7 +142,7 @@ def _must_finish_at_once(item: Tile | TileResult) -> bool:
     """
     if isinstance(item, TileResult) and isinstance(item.detections, DiffdetError):
         return True
-    origin = item.origin if isinstance(item, TileResult) else item.place
+    origin = item.origin
     return origin.last and isinstance(origin.image, GpuImage)
 
 
@@ -223,9 +223,9 @@ class TileRunner:
                 continue
             rows = [next(all_rows) for _ in self.variants]
             try:
-                result = TileResult(item.place, self._detections(item, rows))
+                result = TileResult(item.origin, self._detections(item, rows))
             except DiffdetError as error:
-                result = TileResult(item.place, error)
+                result = TileResult(item.origin, error)
             yield result
 
     def _detections(self, tile: Tile, rows: list[np.ndarray]) -> list[Detections]:

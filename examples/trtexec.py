@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from diffdet.engine.backends.interface import Shape
-from diffdet.engine.bundle import Bundle, Variant
+from diffdet.engine.bundle import Bundle, BundleAtPrecision
 from diffdet.engine.graphs.editing import serialise
 from diffdet.engine.graphs.lowering import at_precision, input_shapes
 from diffdet.engine.graphs.pooling import use_plugin
@@ -20,7 +20,7 @@ path = None  # the built-in model
 if options and not options[0].startswith("-"):
     path = options.pop(0)
 bundle = Bundle.open(path)
-variant = Variant(bundle, "fp16")
+variant = BundleAtPrecision(bundle, "fp16")
 head = at_precision(variant.graphs(), "fp16", variant.fp32_tensors)["head"]
 use_plugin(head)  # without the function bodies, the parser has to take the plugin for each pooling node
 shapes = input_shapes(head, Shape(batch=1, height=512, width=640, boxes=bundle.manifest.boxes))

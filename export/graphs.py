@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..engine.backends.interface import Step
-from ..engine.graphs.editing import FLOAT, add_cast, inputs_of, name_of, serialise, tidy
+from ..engine.graphs.editing import FLOAT, add_cast, inputs_of, name_of, serialise, sort_and_prune
 from ..engine.graphs.half import LAYERS, half_weight
 from ..engine.graphs.products import split_products
 from ..errors import DiffdetError
@@ -28,7 +28,7 @@ def _store_as_half(model: ir.Model) -> None:
             stored = half_weight(graph, weight, f"{name}.stored")
             del graph.initializers[name]
             weight.replace_all_uses_with(add_cast(graph, stored, FLOAT, name))
-    tidy(model)
+    sort_and_prune(model)
 
 
 def _finish(model: onnx.ModelProto, half_weights: bool) -> bytes:

@@ -114,7 +114,7 @@ def near_pairs(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return first, second
 
 
-def visible_share(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
+def visible_fraction(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
     """Return the fraction of each box (n, 5) that lies inside an image of `size` = (width, height)."""
     frame = np.broadcast_to([*(size / 2), *size, 0], boxes.shape)
     return intersection(boxes, frame) / np.maximum(boxes[:, 2] * boxes[:, 3], _TINY)

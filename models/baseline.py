@@ -21,7 +21,7 @@ class Baseline(Model):
 
     def to_boxes(self, state: Tensor, features: Features) -> Tensor:
         fractions = 0.5 + state / 6
-        return coders.from_shares(
+        return coders.from_fractions(
             torch.cat([fractions[..., :2], fractions[..., 2:].clamp(min=1e-4)], -1), features["size"]
         )
 

@@ -21,7 +21,7 @@ def extents(size: Tensor) -> Tensor:
     return torch.cat([width, height, width, height], -1)
 
 
-def from_shares(fractions: Tensor, size: Tensor) -> Tensor:
+def from_fractions(fractions: Tensor, size: Tensor) -> Tensor:
     """Return upright boxes (batch, n, 5) in pixels, from (cx, cy, w, h) given as fractions of the image's size."""
     return F.pad(fractions * extents(size), (0, 1))
 

@@ -23,7 +23,7 @@ class DiffusionDet(Model):
         super().__init__(spec, [4] * spec.stages, pretrained, ANGLE_BINS if self.oriented else 0)
 
     def to_boxes(self, state: Tensor, features: Features) -> Tensor:
-        return coders.from_shares(((state / self.spec.signal_scale).clamp(-1, 1) + 1) / 2, features["size"])
+        return coders.from_fractions(((state / self.spec.signal_scale).clamp(-1, 1) + 1) / 2, features["size"])
 
     def to_state(self, boxes: Tensor, state: Tensor, features: Features) -> Tensor:
         fractions = boxes[..., :4] / coders.extents(features["size"])

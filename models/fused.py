@@ -142,7 +142,7 @@ def fuse_filters(model: Model, wanted: bool) -> bool:
     stage = model.spec.stage
     if model.pyramid.dtype != torch.float16:
         return False
-    if not FilteredRoiAlign.takes(model.spec.pool.bins, stage.width, stage.dynamic):
+    if not FilteredRoiAlign.supports(model.spec.pool.bins, stage.width, stage.dynamic):
         return False
     for module in model.modules():
         if isinstance(module, Interaction):

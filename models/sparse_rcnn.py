@@ -34,7 +34,7 @@ class SparseRCNN(Model):
         return F.embedding(indices.expand(like.shape[0], -1), table)
 
     def to_boxes(self, state: Tensor, features: Features) -> Tensor:
-        return coders.from_shares(self._rows(self.proposal_boxes, state), features["size"])
+        return coders.from_fractions(self._rows(self.proposal_boxes, state), features["size"])
 
     def first_queries(self, boxes: Tensor) -> Tensor:
         return self._rows(self.proposal_features, boxes).to(self.pyramid.dtype)

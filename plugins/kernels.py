@@ -123,7 +123,7 @@ class FilteredRoiAlign(Kernel):
     _fields_ = (("pooling", RoiAlign), *_fields(c_void_p, "narrow widen parameters"), *_fields(c_int, "dynamic pitch"))
 
     @staticmethod
-    def takes(bins: int, channels: int, dynamic: int) -> bool:
+    def supports(bins: int, channels: int, dynamic: int) -> bool:
         """Return whether a stage of this size is made of whole 16 x 16 tiles, and fits the kernel's shared memory."""
         return bins <= 8 and channels <= 256 and dynamic <= 64 and channels % 16 == 0 and dynamic % 16 == 0
 
@@ -131,7 +131,7 @@ class FilteredRoiAlign(Kernel):
         pooling = self.pooling
         (plain,) = pooling.launches()
         self._require(plain.function.endswith("half_fields"), "it needs FP16 maps at 16-byte addresses")
-        self._require(self.takes(pooling.bins, pooling.channels, self.dynamic), "the stage's size is not supported")
+        self._require(self.supports(pooling.bins, pooling.channels, self.dynamic), "the stage's size is not supported")
         aligned = all(address % 16 == 0 for address in (self.narrow, self.widen, self.parameters))
         self._require(aligned and self.pitch % _FIELD == 0, "the matrices and the parameters need 16-byte addresses")
         return [Launch("diffdet_filtered_roi_align", (plain.grid[0], 1, 1), (_THREADS, 1, 1))]

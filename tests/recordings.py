@@ -3,10 +3,10 @@
 import numpy as np
 from diffdet.calibration.layers import Layers
 from diffdet.calibration.observer import Observer
-from diffdet.calibration.placement import place
+from diffdet.calibration.placement import insert_quantisers
 from diffdet.engine.backends.tensorrt.builder import compile_graph
 from diffdet.engine.backends.tensorrt.store import Profile
-from diffdet.engine.bundle import Variant
+from diffdet.engine.bundle import BundleAtPrecision
 from diffdet.engine.graphs.lowering import at_precision, lower_backbone, lower_head
 from diffdet.engine.graphs.plan import KERNEL, Pooling
 from diffdet.engine.sampling import Job, Sampler
@@ -77,14 +77,14 @@ def compile_for_4000_boxes(model):
 
 def compile_in_int8(bundle, image, with_backbone):
     """The bytes of each graph's engines. The backbone and the last stage are in INT8, by one step on one image."""
-    graphs = Variant(bundle, "fp32").graphs()
+    graphs = BundleAtPrecision(bundle, "fp32").graphs()
     layers = {name: Layers(name, content) for name, content in graphs.items()}
     observer = Observer(layers)
     boxes = bundle.manifest.boxes if bundle.manifest.learnt_boxes else 20
     Sampler(observer).start(Job([image], Settings(bundle.manifest, 1, boxes)))
     earlier = [block for block in layers["head"].blocks if "stages.5" not in block]  # alike, and slow to quantise
     for name in ["head", "backbone"] if with_backbone else ["head"]:
-        graphs[name] = place(layers[name], observer.watched[name].limits("max"), earlier, cpu=False)
+        graphs[name] = insert_quantisers(layers[name], observer.observed[name].limits("max"), earlier, cpu=False)
     models = at_precision(graphs, "int8", {})
     pieces = [part for part in lower_head(models["head"], KERNEL) if not isinstance(part, Pooling)]
     assert len(pieces) == 7

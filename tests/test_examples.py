@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from diffdet.data.drawing import encode
+from diffdet.data.drawing import encode_image
 from diffdet.data.simulation import radar_scene
 from diffdet.data.video import video_writer
 from diffdet.engine.graphs.editing import parse
@@ -37,7 +37,7 @@ def test_the_service_answers_several_clients_at_once():
         try:
             port = int(service.stdout.readline().rpartition(":")[2])
             with ThreadPoolExecutor(4) as pool:
-                refusal, first, *others = pool.map(post, [b"no image", *[encode(SCENE, ".png")] * 3])
+                refusal, first, *others = pool.map(post, [b"no image", *[encode_image(SCENE, ".png")] * 3])
         finally:
             service.kill()
     assert refusal[0] == 400 and refusal[1]["error"].startswith("the upload is not")

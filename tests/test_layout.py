@@ -10,7 +10,7 @@ ALLOWED = {
     "diagnostics": "benchmarks engine data geometry plugins",
     "benchmarks": "calibration engine data geometry models plugins export",
     "calibration": "engine data geometry",
-    "export": "models engine geometry",
+    "export": "models engine data geometry plugins",
     "training": "benchmarks engine models data geometry",
     "models": "plugins data geometry",
     "engine": "plugins data geometry models",

@@ -16,7 +16,7 @@ from ..data.images import open_image, read_image
 from ..data.labels import Sample
 from ..errors import DiffdetError
 from ..geometry.boxes import from_xyxy, to_xyxy, transform
-from ..geometry.overlap import visible_share
+from ..geometry.overlap import visible_fraction
 from ..geometry.resize import padded
 from ..models.spec import ModelSpec
 from . import appearance, views
@@ -186,6 +186,6 @@ class Batches(Dataset[Batch | DiffdetError]):
             boxes = from_xyxy(to_xyxy(boxes).clip(0, np.tile(size, 2)))
             seen = (boxes[:, 2:4] >= 1).all(1)
         else:
-            visible = visible_share(boxes, size)
+            visible = visible_fraction(boxes, size)
             labels, seen = np.where(visible < _VISIBLE, IGNORED, labels), visible > 0.05
         return View(image, boxes[seen], labels[seen], original, taught)

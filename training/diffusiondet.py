@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.coders import extents, from_shares
+from ..models.coders import extents, from_fractions
 from ..models.diffusiondet import ANGLE_BINS, DiffusionDet
 from .batches import Batch
 from .losses import Match, cheapest, class_cost, class_loss, diffuse, mixed_precision, stack_stages
@@ -85,7 +85,7 @@ def noisy_boxes(model: DiffusionDet, batch: Batch, count: int) -> tuple[Tensor, 
     """The objects, filled up with random boxes or cut down at random to `count`, and then diffused."""
     shares = 0.5 + torch.randn(len(batch.boxes), count, 4, device=batch.boxes.device) / 6
     shares[..., 2:].clamp_(min=1e-4)
-    clean, features = from_shares(shares, batch.sizes), {"size": batch.sizes}
+    clean, features = from_fractions(shares, batch.sizes), {"size": batch.sizes}
     order = (torch.rand_like(batch.boxes[..., 0]) + (batch.labels < 0)).argsort(1)[:, :count]
     real, objects = batch.labels.gather(1, order) >= 0, batch.boxes.gather(1, order[..., None].expand(-1, -1, 5))
     clean[:, : order.shape[1]][real] = objects[real]

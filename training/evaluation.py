@@ -9,6 +9,7 @@ from ..benchmarks import accuracy
 from ..data.labels import Sample
 from ..engine.detector import Detector
 from ..engine.settings import Options
+from ..errors import plural
 from ..models.base import Model
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class Evaluation:
         for cause in self.left_out:
             log.info("not validated: %s; --val names images to validate on", cause)
         if self.val:
-            log.info("validating on %d images", len(self.val))
+            log.info("validating on %s", plural(len(self.val), "image"))
         if not self.holdout:
             log.info("no images were kept apart (see --holdout), so the default score is %g", model.spec.score)
 

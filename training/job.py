@@ -102,10 +102,7 @@ class TrainingJob:
         spec, recipe = self._plan(samples, init, resumed)
         tile, overlap = self.scenes.get("tile"), self.scenes.get("overlap")
         check_tiles(tile, overlap, spec.resize)
-        bands, levels = self.scenes.get("bands"), self.scenes.get("levels")
-        read_options = ReadOptions(
-            tuple(bands) if bands else None, tuple(levels) if levels else None, self.scenes.get("encoding")
-        )
+        read_options = ReadOptions(self.scenes.get("bands"), self.scenes.get("levels"), self.scenes.get("encoding"))
 
         kind = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
         torch.backends.cudnn.benchmark = bool(recipe.crop)  # with crops, every batch has one shape

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from ..data.labels import Sample
-from ..errors import DiffdetError
+from ..errors import DiffdetError, plural
 from ..models.backbones import WITHOUT_WEIGHTS
 from ..models.base import Model
 from ..models.checkpoint import CHECKPOINT_FILE, WEIGHTS_FILE, Checkpoint
@@ -148,7 +148,12 @@ def train(
     )
     precision = "BF16" if has_bf16(device) else "FP32"
     log.info(
-        "training on %s in %s: %d images or tiles, iterations %d to %d", device, precision, len(samples), first, length
+        "training on %s in %s: %s, iterations %d to %d",
+        device,
+        precision,
+        plural(len(samples), "image or tile", "images or tiles"),
+        first,
+        length,
     )
     recorder = run_folder.Recorder(out, start, optimizer, {**asdict(recipe), **inputs}, length, evaluation)
     if rank == 0:

@@ -13,7 +13,7 @@ from ..data.levels import ReadOptions
 from ..data.pictures import Picture
 from ..data.progress import progress
 from ..engine.tiling import cut
-from ..geometry.overlap import visible_share
+from ..geometry.overlap import visible_fraction
 from ..geometry.tiles import Tiling
 from ..models.spec import ModelSpec
 
@@ -23,7 +23,7 @@ _WHOLE = 0.7  # as in DOTA's kit, an object with less of its area in a tile is d
 def _part(sample: Sample, image: Path, corner: tuple[int, int], size: np.ndarray) -> Sample:
     """The objects that show in the tile at `corner` = (x, y), of `size` = (w, h)."""
     boxes = sample.boxes - [*corner, 0, 0, 0]
-    share = visible_share(boxes, size)
+    share = visible_fraction(boxes, size)
     seen = np.flatnonzero(share > 0.05)
     return replace(
         sample,

@@ -59,11 +59,11 @@ def run(args: Namespace) -> None:
     from ..benchmarks.provenance import Provenance
     from ..calibration.procedure import calibrate
     from ..data.ownership import OwnedFiles
-    from ..data.sources import expand
+    from ..data.sources import find_files
     from ..engine.bundle import Bundle
 
     bundle = Bundle.open(args.bundle)
-    paths = expand(args.images)
+    paths = find_files(args.images)
     owner = OwnedFiles("calibrate")
     if args.json:
         owner.check(args.json)

@@ -46,7 +46,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ..engine.bundle import Bundle, Variant
+    from ..engine.bundle import Bundle, BundleAtPrecision
     from ..engine.graphs.plan import PLUGIN, STANDARD
     from ..engine.settings import Options, Settings
     from ..export.package.graph import CPU, INPUT, OUTPUT, Package
@@ -61,7 +61,7 @@ def run(args: Namespace) -> None:
         pooling = PLUGIN
     elif args.cpu:
         pooling = CPU
-    write_package(Variant(bundle, args.precision), package, args.out, pooling, args.image)
+    write_package(BundleAtPrecision(bundle, args.precision), package, args.out, pooling, args.image)
 
     shapes = f"input {INPUT} {package.input_shape}, output {OUTPUT} {package.output_shape}"
     print(f"wrote {options.printable(args.out)}: {shapes}; {args.precision}, {package.settings}")

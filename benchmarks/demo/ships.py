@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.drawing import annotate, contact_sheet, encode, write_picture
+from ...data.drawing import annotate, contact_sheet, encode_image, write_picture
 from ...data.labels.sample import LabelledObject, Sample
 from ...data.ownership import OwnedFiles
 from ...data.results import Detections
@@ -55,8 +55,8 @@ class SceneDemo:
             f"simulated scene, step {number}": annotate(self.image, detections)
             for number, detections in enumerate(self.detections, 1)
         }
-        owner.write_bytes(folder / SCENE, encode(self.image, ".png"))
-        owner.write_bytes(folder / SHEET, encode(contact_sheet(panels), ".png"))
+        owner.write_bytes(folder / SCENE, encode_image(self.image, ".png"))
+        owner.write_bytes(folder / SHEET, encode_image(contact_sheet(panels), ".png"))
         owner.write_json(folder / DETECTIONS, {"simulated": True, "detections": self.detections[-1].to_records()})
         if self.animation:
             owner.write_bytes(folder / ANIMATION, self.animation)

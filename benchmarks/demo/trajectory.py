@@ -10,7 +10,7 @@ from ...engine.backends.interface import Features, Graphs, Step, Tensor
 from ...engine.backends.onnxruntime import Session
 from ...engine.bundle import GRAPHS
 from ...engine.detector import Detector
-from ...engine.graphs.editing import inputs_of, parse, serialise, tidy
+from ...engine.graphs.editing import inputs_of, parse, serialise, sort_and_prune
 from ...engine.graphs.pooling import pooling_nodes
 from ...engine.postprocess import to_detections
 from ...engine.sampling import HostRun, Job
@@ -34,7 +34,7 @@ def _noisy_boxes_graph(head: bytes) -> Session:
     model = parse(head)
     graph = model.graph
     graph.outputs[:] = [inputs_of(pooling_nodes(model)[0])[0]]
-    tidy(model)
+    sort_and_prune(model)
     model.functions.clear()
     graph.inputs[:] = [value for value in graph.inputs if value.uses()]
     return Session(serialise(model))
@@ -71,7 +71,7 @@ def record_steps(detector: Detector, image: np.ndarray, steps: int) -> list[Step
     y_scale, x_scale = np.divide(image.shape[:2], settings.manifest.resize.scaled(image.shape))
     to_image = np.array([x_scale, y_scale, x_scale, y_scale, 1])
     recorded = []
-    with sampler.turn():
+    with sampler.exclusive():
         graphs = _RecordingGraphs(sampler.backend.graphs(job.shape), detector.bundle.read(GRAPHS["head"]))
         run = HostRun(job, graphs)
         run.load()

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from ...data.drawing import draw_outlines, encode
+from ...data.drawing import draw_outlines, encode_image
 from ...data.images import open_image
 from ...data.levels import ReadOptions
 from ...geometry.boxes import corners
@@ -77,4 +77,4 @@ def draw(image: ImageMistakes, read_options: ReadOptions) -> tuple[bytes, str]:
     caption += f"; false alarms: {image.false_alarms.sum()}"
     if max(scene.shape[:2]) > _LARGEST_WHOLE:
         caption += f". Shown from x {left} to {right}, y {top} to {bottom}"
-    return encode(canvas, ".jpg"), caption
+    return encode_image(canvas, ".jpg"), caption

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ...data.drawing import encode
+from ...data.drawing import encode_image
 from ..tables import Table, escape_markdown
 from . import html, plots, summary
 from .html import tag
@@ -29,7 +29,7 @@ def render(sweep: Sweep, svgs: Mapping[str, bytes]) -> bytes:
         table = summary.classes_table(sweep, point)
         parts.append(html.details(table.title, html.table(table.heading, table.rows), is_open=point is best))
 
-    steps = [html.figure(encode(step, ".jpg"), "jpeg", f"step {n}") for n, step in enumerate(sweep.refinement, 1)]
+    steps = [html.figure(encode_image(step, ".jpg"), "jpeg", f"step {n}") for n, step in enumerate(sweep.refinement, 1)]
     parts += [
         tag("h2", "One image, step by step"),
         tag("p", f"What each step of {sweep.methods[0].name} detects by itself, above the model's default score."),

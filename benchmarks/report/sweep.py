@@ -28,7 +28,7 @@ from ..accuracy import Accuracy, Scorer, match_all, unknown_classes, upright
 from ..bootstrap import Resampled, resample
 from ..provenance import Provenance
 from ..sweeping import sweep as sweep_image
-from ..timing import Timing, measure_in_turns
+from ..timing import Timing, measure_interleaved
 from .results import Method, Point, Setting, Sweep
 
 MAX_RUNS = 2000
@@ -125,7 +125,7 @@ def _typical_frame(samples: Sequence[Sample], settings: Settings) -> tuple[np.nd
     median = sorted(areas)[len(areas) // 2]
     sample = max((s for s, area in zip(samples, areas, strict=True) if area == median), key=lambda s: len(s.boxes))
     tile = representative_tile(open_image(sample.image, settings.read_options), settings)
-    pixels, tiles = np.asarray(tile.pixels), len(tile.place.tiling)
+    pixels, tiles = np.asarray(tile.pixels), len(tile.origin.tiling)
     part = f"a tile, one of {tiles}, of " if tiles > 1 else ""
     return pixels, f"{part}{sample.image.name}, {pixels.shape[1]} x {pixels.shape[0]}"
 
@@ -239,7 +239,9 @@ def run(samples: Sequence[Sample], dataset: str, request: Request) -> Sweep:
         others = [_score_files(files, samples, manifests[0].classes, request) for files in request.results]
         scored = [setting for model in models for detector in model.detectors for setting in model.score(detector)]
         compiles_shapes = any(model.method.backend == "openvino" or model.method.device != "CPU" for model in models)
-        timings = measure_in_turns([setting.run_frame for setting in scored], request.seconds, rewarm=compiles_shapes)
+        timings = measure_interleaved(
+            [setting.run_frame for setting in scored], request.seconds, rewarm=compiles_shapes
+        )
         points = [setting.with_latency(timing) for setting, timing in zip(scored, timings, strict=True)]
         refinement = models[0].draw_steps()
     return Sweep(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...errors import DiffdetError
-from ..sources import IMAGES, listing
+from ..sources import IMAGE_SUFFIXES, list_files
 from . import coco, cvat, dota, yolo_dataset
 from .layout import (
     IMAGE_FOLDERS,
@@ -39,7 +39,7 @@ def _subfolders_named(folder: Path, names: Sequence[str]) -> list[Path]:
 
 def _dataset_yaml(folder: Path, request: DatasetRequest) -> Path | None:
     """Return the YAML file that says where this folder's splits are, if the folder is such a YOLO dataset."""
-    if request.images or listing(folder) or subfolder(folder, *dota.FOLDERS):
+    if request.images or list_files(folder) or subfolder(folder, *dota.FOLDERS):
         return None
     splits = SPLIT_NAMES | {split.lower() for split in request.splits}
     yaml_files = [path for path in dataset_yaml_files(folder) if splits & read_settings(path).keys()]
@@ -50,7 +50,9 @@ def _dataset_yaml(folder: Path, request: DatasetRequest) -> Path | None:
 
 def _annotation_files(folder: Path) -> list[Path]:
     """Return the COCO and CVAT files in a folder. A file such as `a.png.json`, which `detect` writes, is not one."""
-    files = [path for path in listing(folder, [".json", ".xml"]) if Path(path.stem).suffix.lower() not in IMAGES]
+    files = [
+        path for path in list_files(folder, [".json", ".xml"]) if Path(path.stem).suffix.lower() not in IMAGE_SUFFIXES
+    ]
     return [path for path in files if coco.can_read(path) or cvat.can_read(path)]
 
 
@@ -77,7 +79,7 @@ def _split_lists(folder: Path) -> dict[str, Path]:
     sets = subfolder(folder, "imagesets")
     if not sets:
         return {}
-    return {path.stem: path for path in listing(subfolder(sets, "main") or sets, [".txt"])}
+    return {path.stem: path for path in list_files(subfolder(sets, "main") or sets, [".txt"])}
 
 
 def _listed_names(path: Path) -> list[str]:
@@ -128,14 +130,14 @@ def _read_label_files(
     relative_paths = {}
     for root in image_folders:
         for folder in _searched_folders(root, dataset):
-            relative_paths.update({image: image.relative_to(root) for image in listing(folder)})
+            relative_paths.update({image: image.relative_to(root) for image in list_files(folder)})
     index = ImageIndex(relative_paths)
     labels = [path for folder in _searched_folders(label_folder, dataset) for path in label_files(folder)]
     paired, orphans = index.pair(labels, label_folder)
     for root in image_folders:
         if root != dataset or yolo_label_folder(dataset):
             # In YOLO, overlooking a label file that was left beside its image would turn that image into background.
-            text_files = [path for folder in _searched_folders(root, dataset) for path in listing(folder, [".txt"])]
+            text_files = [path for folder in _searched_folders(root, dataset) for path in list_files(folder, [".txt"])]
             paired_beside, orphans_beside = index.pair(set(text_files) - set(labels), root)
             paired = {**paired_beside, **paired}
             orphans += sorted(orphans_beside)
@@ -185,7 +187,7 @@ def _inner_dataset(folder: Path, request: DatasetRequest) -> tuple[Path, Dataset
         return split_folder, replace(request, strict=False)
     children = subfolders(folder)
     if (
-        listing(folder)
+        list_files(folder)
         or _annotation_files(folder)
         or _has_label_files(folder, recursive=False)
         or yolo_label_folder(folder)
@@ -219,6 +221,6 @@ def read(folder: Path, request: DatasetRequest) -> list[Sample]:
         files = _annotation_files(label_folder)
         if files:
             return _read_annotation_file(files, request)
-    if any(listing(image_folder) for image_folder in image_folders):
+    if any(list_files(image_folder) for image_folder in image_folders):
         raise DiffdetError(f"{folder} has no labels; put them beside the images, or in labels/ beside images/")
     raise DiffdetError(f"{folder} is not a dataset; name a folder of images and labels, or its YAML, JSON or XML file")

@@ -13,7 +13,7 @@ import numpy as np
 from ...errors import DiffdetError
 from ..files import read_bytes
 from ..images import open_image
-from ..sources import listing
+from ..sources import list_files
 from . import dota, labelme, voc
 from .annotation import Annotation, boxes_differ, make_sample, xyxy_differ
 from .layout import SPLIT_NAMES
@@ -41,7 +41,7 @@ def label_files(folder: Path) -> list[Path]:
     """Return the files directly inside `folder` that may hold one image's labels."""
     return [
         path
-        for path in listing(folder, [".txt", ".xml", ".json"])
+        for path in list_files(folder, [".txt", ".xml", ".json"])
         if dota.can_read(path) or voc.can_read(path) or labelme.can_read(path)
     ]
 

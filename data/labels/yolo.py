@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DiffdetError, plural
-from ..sources import absolute, listing
+from ..sources import absolute, list_files
 from ..yaml_files import read_yaml
 from . import dota
 from .annotation import Annotation
@@ -45,7 +45,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def dataset_yaml_files(folder: Path) -> list[Path]:
     """Return the YAML files in a folder that name classes."""
-    return [path for path in listing(folder, YAML) if "names" in read_settings(path)]
+    return [path for path in list_files(folder, YAML) if "names" in read_settings(path)]
 
 
 def read_schema(path: Path) -> LabelSchema:
@@ -71,7 +71,7 @@ def schema_near(labels: Path, levels_up: int = 2) -> LabelSchema | None:
     """Read the class names from a folder of label files or the folders above it. Return None if there are none."""
     for folder in (absolute(labels), *absolute(labels).parents[:levels_up]):
         name_lists = [
-            path for path in listing(folder, [".txt", ".names", ".labels"]) if path.name.lower() in NAME_LISTS
+            path for path in list_files(folder, [".txt", ".names", ".labels"]) if path.name.lower() in NAME_LISTS
         ]
         files = dataset_yaml_files(folder) or name_lists
         schemas = [read_schema(path) for path in files]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import DiffdetError
-from ..sources import IMAGES, absolute, listing
+from ..sources import IMAGE_SUFFIXES, absolute, list_files
 from .layout import DatasetRequest, folder_tree, yolo_label_folder
 from .pairing import ImageIndex, is_companion, label_files, read_pairs, refuse_orphans
 from .sample import Sample
@@ -32,8 +32,8 @@ def _resolve(source: Path, entry: str, roots: Sequence[Path]) -> Path:
 def _images_of(entry: Path, roots: Sequence[Path]) -> list[Path]:
     """Return the images of a YAML entry: a folder with its subfolders, one image, or a text file that lists images."""
     if entry.is_dir():
-        return [image for folder in folder_tree(entry) for image in listing(folder)]
-    if entry.suffix.lower() in IMAGES:
+        return [image for folder in folder_tree(entry) for image in list_files(folder)]
+    if entry.suffix.lower() in IMAGE_SUFFIXES:
         return [entry]
     return [_resolve(entry, line, [entry.parent, *roots]) for line in read_lines(entry)]
 
@@ -47,7 +47,7 @@ def _pair_label_files(images: Sequence[Path], entries: Sequence[Path]) -> dict[P
     searched = set()
     entry_paths = set(entries)  # a list of images is a text file too
     for folder in dict.fromkeys(image.parent for image in images):
-        index = ImageIndex({image: Path(image.name) for image in listing(folder)})
+        index = ImageIndex({image: Path(image.name) for image in list_files(folder)})
         for label_folder in filter(None, (folder, yolo_label_folder(folder))):
             files = [path for path in label_files(label_folder) if path not in entry_paths]
             paired, orphans = index.pair(files, label_folder)

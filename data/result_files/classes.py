@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import DiffdetError
-from ..formats import word
+from ..formats import safe_name
 from ..labels.coco import Coco
 from ..labels.sample import Sample, class_key
 from ..labels.yolo import read_schema
@@ -40,7 +40,7 @@ def parse_class_map(options: Sequence[str]) -> dict[str, str]:
 
 def _key_of(name: Key) -> str:
     """Return `class_key` of a name as `detect` would write it in a DOTA file's name, where some characters become _."""
-    return class_key(word(str(name)))
+    return class_key(safe_name(str(name)))
 
 
 class Renaming:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from ...errors import DiffdetError
-from ..formats import word
+from ..formats import safe_name
 from ..labels.sample import Sample
-from ..sources import IMAGES, absolute
+from ..sources import IMAGE_SUFFIXES, absolute
 from .table import Key
 
 _DOTA_PATCH = re.compile(r".+__[\d.]+__\d+___\d+")
@@ -19,9 +19,9 @@ def _path_endings(name: str) -> Iterator[str]:
     """Yield a path's endings, longest first, each with and without its suffix, as `detect` would write them."""
     path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").lower())
     for start in range(len(path.parts)):
-        ending = word("/".join(path.parts[start:]))
+        ending = safe_name("/".join(path.parts[start:]))
         yield ending
-        if path.suffix in IMAGES:
+        if path.suffix in IMAGE_SUFFIXES:
             yield ending.removesuffix(path.suffix)
 
 

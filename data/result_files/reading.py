@@ -17,7 +17,7 @@ from ..labels.layout import folder_tree
 from ..labels.sample import Sample
 from ..labels.yolo import NAME_LISTS, schema_near
 from ..results import Detections
-from ..sources import IMAGES, listing
+from ..sources import IMAGE_SUFFIXES, list_files
 from .classes import ClassIndex
 from .images import SampleIndex
 from .json_formats import read_json
@@ -54,10 +54,10 @@ def _read_folder(folder: Path) -> list[Table]:
 
     `detect` may have written the same results in several formats. Only the most exact of them is read.
     """
-    files = [path for subfolder in folder_tree(folder) for path in listing(subfolder, (".json", ".csv", ".txt"))]
+    files = [path for subfolder in folder_tree(folder) for path in list_files(subfolder, (".json", ".csv", ".txt"))]
     for suffix in (".json", ".csv"):
         per_image = [
-            path for path in files if path.suffix.lower() == suffix and Path(path.stem).suffix.lower() in IMAGES
+            path for path in files if path.suffix.lower() == suffix and Path(path.stem).suffix.lower() in IMAGE_SUFFIXES
         ]
         if per_image:
             return [_read_file(path) for path in per_image]

@@ -14,7 +14,7 @@ from ..files import read_text
 from ..labels.fields import errors_at, parse_class_name
 from ..labels.text import CLASS_COLUMN, read_rows
 from ..labels.yolo import CENTRE_COLUMNS, NORMALISED_RANGE
-from ..tables import BOX
+from ..tables import BOX_COLUMNS
 from .table import MAX_BYTES, Table, number_rows, upright_corners
 
 DOTA_NAME = re.compile(r"task([12])_(.+)\.txt", re.IGNORECASE)
@@ -23,7 +23,7 @@ _SCORE_COLUMN = r"(score|conf(idence)?)"
 _DOTA_HEADER = re.compile(rf"(img|image|file)\w* {_SCORE_COLUMN}(( x\d y\d){{4}}| xmin ymin xmax ymax)")
 _YOLO_HEADER = re.compile(rf"{CLASS_COLUMN}({CENTRE_COLUMNS}|( x\d y\d){{4}}) {_SCORE_COLUMN}")
 _YOLO_LINE = "'class cx cy w h score' or 'class x1 y1 x2 y2 x3 y3 x4 y4 score'"
-_CSV_COLUMNS = ("image", "class", "score", *BOX)
+_CSV_COLUMNS = ("image", "class", "score", *BOX_COLUMNS)
 _FORMULA_GUARD = re.compile(r"^'(?=[=+\-@])")  # `detect` puts it before a name that a spreadsheet would run
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...data.cache import cached
 from ...errors import DiffdetError
-from ..bundle import PROBE, Bundle, Variant, digest
+from ..bundle import PROBE, Bundle, BundleAtPrecision, digest
 from ..checks import probe
 from ..graphs.editing import parse
 from ..graphs.openvino import input_dimensions, lower_backbone, lower_head
@@ -114,7 +114,7 @@ class _PiecewiseHead:
         return {name: tensors[name] for name in Step._fields}
 
 
-def stored_graphs(variant: Variant) -> dict[str, bytes]:
+def stored_graphs(variant: BundleAtPrecision) -> dict[str, bytes]:
     """Return the bundle's graphs that OpenVINO starts from.
 
     In INT8 it is faster on TensorRT's Q/DQ nodes, but without VNNI their 8-bit weights could saturate its sums.
@@ -126,7 +126,7 @@ def open_openvino(bundle: Bundle, precision: str) -> OnnxRuntimeBackend:
     """Open a bundle on OpenVINO. It must pass the probe once for each CPU and version of OpenVINO."""
     if precision == "bf16" and not has_bf16():
         raise DiffdetError("this CPU has no bf16; use fp32 or int8")
-    variant = Variant(bundle, "fp32" if precision == "bf16" else precision)
+    variant = BundleAtPrecision(bundle, "fp32" if precision == "bf16" else precision)
     graphs = stored_graphs(variant)
     inputs = {name: input_dimensions(parse(graph)) for name, graph in graphs.items()}
     for name in graphs:

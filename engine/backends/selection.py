@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from ...errors import DiffdetError, install_command, installed, missing_modules, require
 from .. import BACKENDS, ENGINE_PRECISIONS, PRECISIONS
-from ..bundle import Bundle, Variant
+from ..bundle import Bundle, BundleAtPrecision
 from ..cuda import driver
 from ..graphs.cpu import for_cpu
 from .interface import Backend
@@ -28,12 +28,12 @@ def best_backend() -> str:
     """Return "tensorrt" if it can run, then "torch" if PyTorch has a GPU, and otherwise "onnxruntime"."""
     if not driver.first_gpu():
         return "onnxruntime"
-    obstacle = tensorrt.obstacle()
-    if not obstacle:
+    reason = tensorrt.unavailable_reason()
+    if not reason:
         return "tensorrt"
     best = "torch" if _has_torch() and _torch_has_gpu() else "onnxruntime"
     if tensorrt.is_installed():
-        log.warning("using the back end %s, since %s", best, obstacle)
+        log.warning("using the back end %s, since %s", best, reason)
     return best
 
 
@@ -60,7 +60,7 @@ def runnable() -> dict[str, tuple[str, ...]]:
         offered["openvino"] = ("fp32", "bf16", "int8") if has_bf16() else ("fp32", "int8")
     if _has_torch():
         offered["torch"] = ("fp32", "fp16") if _torch_has_gpu() else ("fp32",)
-    if not tensorrt.obstacle():
+    if not tensorrt.unavailable_reason():
         offered["tensorrt"] = ENGINE_PRECISIONS
     return offered
 
@@ -82,11 +82,11 @@ def _open_torch(bundle: Bundle, precision: str | None) -> Backend:
     if not gpu or not _torch_has_gpu():
         return TorchBackend(prepare(model, "cpu", "fp32"))
     precision = precision or "fp16"
-    if any(Variant(bundle, precision).fp32_tensors.values()):
+    if any(BundleAtPrecision(bundle, precision).fp32_tensors.values()):
         raise DiffdetError("parts of this model overflow FP16, which only tensorrt avoids; use tensorrt, or fp32")
     backend = TorchBackend(prepare(model, "cuda", precision))
-    if obstacle := driver.why_no_kernels(gpu):
-        log.warning("running PyTorch's own operators, which is slower, since %s", obstacle)
+    if reason := driver.why_no_kernels(gpu):
+        log.warning("running PyTorch's own operators, which is slower, since %s", reason)
     else:
         backend.use_kernels()
     with ExitStack() as on_failure:
@@ -110,15 +110,15 @@ def open_backend(bundle: Bundle, name: str, precision: str | None) -> Backend:
     if not bundle.manifest.has_graphs:
         raise bundle.needs_export(bundle.path, f"the back end {name}")
     if name == "tensorrt":
-        if obstacle := tensorrt.obstacle():
-            raise DiffdetError(obstacle)
+        if reason := tensorrt.unavailable_reason():
+            raise DiffdetError(reason)
         from .tensorrt.runner import TensorRtBackend
 
         return TensorRtBackend(bundle, precision or "fp16")
     if name == "simulator":
         from .simulator import simulate
 
-        variant = Variant(bundle, precision or "fp16")
+        variant = BundleAtPrecision(bundle, precision or "fp16")
         return simulate(variant.graphs(), variant.precision, variant.fp32_tensors)
     if precision == "fp16":
         raise DiffdetError(f"{name} runs on the CPU, which has no fp16; use fp32, a GPU, or the back end simulator")
@@ -130,5 +130,5 @@ def open_backend(bundle: Bundle, name: str, precision: str | None) -> Backend:
         return open_openvino(bundle, precision or "fp32")
     from .onnxruntime import OnnxRuntimeBackend
 
-    variant = Variant(bundle, precision or "fp32")
+    variant = BundleAtPrecision(bundle, precision or "fp32")
     return OnnxRuntimeBackend.of(for_cpu(variant.graphs(cpu=True), keep=True), variant.precision)

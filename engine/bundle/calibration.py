@@ -58,7 +58,7 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Variant:
+class BundleAtPrecision:
     """A bundle at one precision: the graphs and the calibration that this precision uses."""
 
     bundle: Bundle
@@ -95,7 +95,7 @@ class Variant:
             calibration = Calibration(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DiffdetError(f"{folder / RECORD} is damaged ({first_line(error)}); {self._remedy}") from error
-        if calibration.graphs != self.bundle.manifest.graphs:
+        if calibration.graphs != self.bundle.manifest.graphs_hash:
             raise DiffdetError(f"{folder} was made for other graphs; {self._remedy}")
         if self.precision == "int8" and not calibration.int8_share:
             raise DiffdetError(f"calibration found no block that is safe in INT8; {self._remedy} --tolerance PERCENT")
@@ -127,4 +127,4 @@ class Variant:
     def key(self) -> str:
         """A hash for caching what is built from this variant. It changes whenever the computation does."""
         files = self.calibration.files if self.precision == "int8" and self.calibration else {}
-        return digest(json.dumps([self.bundle.manifest.graphs, files, list(self.fp32_tensors.values())]).encode())
+        return digest(json.dumps([self.bundle.manifest.graphs_hash, files, list(self.fp32_tensors.values())]).encode())

@@ -123,7 +123,7 @@ class Bundle:
         Look in both. Write new files to the first.
         """
         in_bundle = self.path / name
-        in_cache = user_cache() / self.manifest.graphs[:16] / name
+        in_cache = user_cache() / self.manifest.graphs_hash[:16] / name
         return [in_bundle, in_cache] if self.writable else [in_cache, in_bundle]
 
     def command(self, verb: str) -> str:

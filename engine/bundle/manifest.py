@@ -57,7 +57,7 @@ class Manifest:
         return all(name in self.files for name in GRAPHS.values())
 
     @property
-    def graphs(self) -> str:
+    def graphs_hash(self) -> str:
         """One hash of both graphs, which keys all that is derived from them. Without graphs, the weights' hash."""
         if not self.has_graphs:
             return self.files.get(WEIGHTS, "")

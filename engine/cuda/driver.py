@@ -17,7 +17,7 @@ class Gpu(NamedTuple):
     memory: int  # bytes
     shares_memory: bool  # integrated, as on a Jetson, and able to read pinned host memory at its host address
     cuda_version: tuple[int, int]  # the newest that the driver supports
-    visible: int  # the number of GPUs that the process sees, this one included
+    device_count: int  # the number of GPUs that the process sees, this one included
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def first_gpu() -> Gpu | None:
         memory=_query("cuDeviceTotalMem_v2", device, result_type=ctypes.c_size_t),
         shares_memory=bool(attribute(_INTEGRATED) and attribute(_UNIFIED_ADDRESSING)),
         cuda_version=(version // 1000, version % 1000 // 10),
-        visible=_query("cuDeviceGetCount"),
+        device_count=_query("cuDeviceGetCount"),
     )
 
 

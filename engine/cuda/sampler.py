@@ -39,7 +39,7 @@ class _PendingFrame:
         self.staging = transfers.acquire_staging(self)
 
     def wait(self) -> list[np.ndarray]:
-        with self._sampler.turn():
+        with self._sampler.exclusive():
             rows = self.staging.wait_for_rows()
             self.staging.release()
         return rows
@@ -97,7 +97,7 @@ class CapturingSampler(Sampler):
         return run
 
     def start(self, job: Job) -> Pending:
-        with self.turn():
+        with self.exclusive():
             frame = self._entry_for(job.shape).frame
             pending = _PendingFrame(self, self._transfers)
             buffers = frame.load(job, self._transfers, pending.staging)

@@ -18,7 +18,7 @@ from .editing import (
     redirect,
     serialise,
     sole_reader,
-    tidy,
+    sort_and_prune,
 )
 from .pooling import pooling_nodes, use_cpu_form
 from .products import split_products
@@ -95,7 +95,7 @@ def lower_backbone(content: bytes) -> bytes:
     _keep_image_channels_first(model.graph)
     _unify_residual_shapes(model.graph)
     use_winograd(model)
-    tidy(model)
+    sort_and_prune(model)
     return serialise(model)
 
 
@@ -135,5 +135,5 @@ def lower_head(content: bytes) -> bytes:
     for nodes in filters:
         scan_filter(model, nodes, table)
     scan_attention(model)
-    tidy(model)
+    sort_and_prune(model)
     return serialise(model)

@@ -101,7 +101,7 @@ def cast_output(graph: ir.Graph, index: int, dtype: ir.DataType) -> None:
     graph.outputs[index] = add_cast(graph, output, dtype, name)
 
 
-def tidy(model: ir.Model) -> None:
+def sort_and_prune(model: ir.Model) -> None:
     """Sort the nodes topologically, and remove the nodes and weights that nothing reads."""
     TopologicalSortPass()(model)
     RemoveUnusedNodesPass()(model)

@@ -20,7 +20,7 @@ from .editing import (
     inputs_of,
     name_of,
     producer_of,
-    tidy,
+    sort_and_prune,
 )
 from .pooling import pooling_nodes, spec_of
 from .products import split_products
@@ -87,7 +87,7 @@ def _fuse(graph: ir.Graph, pooling: ir.Node) -> bool:
     biases = [array_of(inputs_of(layer.gemm)[2]) for layer in (narrow, widen)]
     norms = [array_of(value) for layer in (narrow, widen) for value in inputs_of(layer.norm)[1:]]
     bins, dynamic, channels = spec_of(pooling).bins, len(norms[0]), len(norms[2])
-    if not FilteredRoiAlign.takes(bins, channels, dynamic):
+    if not FilteredRoiAlign.supports(bins, channels, dynamic):
         return False
 
     name = f"{name_of(rois)}.filtered"
@@ -111,5 +111,5 @@ def fuse_filters(head: ir.Model) -> int:
     """
     split_products(head)
     fused = sum(_fuse(head.graph, node) for node in pooling_nodes(head))
-    tidy(head)
+    sort_and_prune(head)
     return fused

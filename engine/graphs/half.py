@@ -14,7 +14,18 @@ import numpy as np
 import onnx_ir as ir
 
 from ...errors import DiffdetError
-from .editing import FLOAT, HALF, add_cast, add_weight, array_of, cast_output, inputs_of, name_of, redirect, tidy
+from .editing import (
+    FLOAT,
+    HALF,
+    add_cast,
+    add_weight,
+    array_of,
+    cast_output,
+    inputs_of,
+    name_of,
+    redirect,
+    sort_and_prune,
+)
 
 LAYERS = {"Conv", "Gemm", "MatMul"}
 _QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
@@ -131,7 +142,7 @@ def cast_to_half(model: ir.Model, maps: Collection[str], fp32_tensors: Collectio
         wanted = HALF if output.name in half_maps else FLOAT
         if output.dtype != wanted:
             cast_output(graph, index, wanted)
-    tidy(model)
+    sort_and_prune(model)
 
 
 def round_each_node(model: ir.Model) -> None:
@@ -151,4 +162,4 @@ def round_each_node(model: ir.Model) -> None:
         redirect(uses, rounded)
         if result.is_graph_output():
             graph.outputs[graph.outputs.index(result)] = rounded
-    tidy(model)
+    sort_and_prune(model)

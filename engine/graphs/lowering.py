@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ..backends.interface import Shape
 from .cutting import cut_at_poolings
-from .editing import load, name_of, tidy
+from .editing import load, name_of, sort_and_prune
 from .half import cast_to_half
 from .plan import KERNEL, PLUGIN, Pooling
 from .pooling import pooled_maps, use_plugin, use_standard_operators
@@ -41,7 +41,7 @@ def lower_backbone(backbone: ir.Model) -> ir.Model:
             for reader, index in image.uses():
                 if reader.op_type == "Shape":
                     reader.replace_input_with(index, cast.outputs[0])
-    tidy(backbone)
+    sort_and_prune(backbone)
     return backbone
 
 

@@ -20,7 +20,7 @@ from .editing import (
     name_of,
     redirect,
     serialise,
-    tidy,
+    sort_and_prune,
 )
 from .half import cast_to_half
 from .pooling import inlined_fixed_poolings, pooling_nodes, spec_of
@@ -95,7 +95,7 @@ def input_dimensions(model: ir.Model) -> dict[str, list[int | str | None]]:
 
 def serialise_inlined(model: ir.Model) -> bytes:
     """Inline the model's local functions, which OpenVINO cannot read, and return it serialised."""
-    tidy(model)
+    sort_and_prune(model)
     InlinePass()(model)
     RemoveUnusedOpsetsPass()(model)
     return serialise(model)
@@ -127,14 +127,14 @@ def lower_head(content: bytes, precision: str) -> list[HeadSegment]:
     split_products(model)
     if precision == "bf16" and cpu_lowering.pooled_channels(model) >= _MIN_BF16_CHANNELS:
         _cast_to_bfloat(model)
-        tidy(model)
+        sort_and_prune(model)
     adaptive = [node for node in pooling_nodes(model) if not spec_of(node).samples]
     poolings = iter([_pooling_alone(model, node) for node in adaptive])
     table = cpu_lowering.add_table(model)
     adaptive_functions = {node.op_type for node in adaptive}
     InlinePass(criteria=lambda function: function.name not in adaptive_functions)(model)
     _use_embedding_bags(model, table)
-    tidy(model)
+    sort_and_prune(model)
     segments = []
     for part in cut_at_poolings(model):
         if isinstance(part, ir.Model):

@@ -6,7 +6,7 @@ This matters for the dynamic weights, the head's largest tensor: one product com
 import numpy as np
 import onnx_ir as ir
 
-from .editing import add_node, add_weight, array_of, attributes_of, inputs_of, name_of, tidy
+from .editing import add_node, add_weight, array_of, attributes_of, inputs_of, name_of, sort_and_prune
 
 _CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 
@@ -65,4 +65,4 @@ def split_products(model: ir.Model) -> None:
             output.replace_all_uses_with(part, replace_graph_outputs=True)
         graph.remove(split, safe=True)
     if splits:
-        tidy(model)
+        sort_and_prune(model)

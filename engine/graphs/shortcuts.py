@@ -8,7 +8,7 @@ it saves.
 import numpy as np
 import onnx_ir as ir
 
-from .editing import add_node, add_weight, array_of, inputs_of, name_of, tidy
+from .editing import add_node, add_weight, array_of, inputs_of, name_of, sort_and_prune
 
 
 def _keeps_size(node: ir.Node) -> bool:
@@ -67,4 +67,4 @@ def join_shortcuts(model: ir.Model) -> None:
         result = add_node(graph, "Conv", [both, add_weight(graph, f"{name}.filters", joined), bias], f"{name}.joined")
         result.type, result.shape = total.type, total.shape
         total.replace_all_uses_with(result)
-    tidy(model)
+    sort_and_prune(model)

@@ -8,7 +8,7 @@ with the Gather.
 import numpy as np
 import onnx_ir as ir
 
-from .editing import add_node, add_weight, inputs_of, name_of, tidy
+from .editing import add_node, add_weight, inputs_of, name_of, sort_and_prune
 from .pooling import inlined_fixed_poolings
 
 
@@ -27,4 +27,4 @@ def use_weighted_sums(model: ir.Model) -> None:
         weighted = add_node(graph, "Mul", [column, cells], f"{name}.weighed")
         taps_axis = add_weight(graph, f"{name}.taps", np.array([1]))
         pooled.replace_all_uses_with(add_node(graph, "ReduceSum", [weighted, taps_axis], f"{name}.sum"))
-    tidy(model)
+    sort_and_prune(model)

@@ -3,7 +3,7 @@
 A patch d of 6 x 6 cells and a filter g give the output tile A^T [(G g G^T) * (B^T d B)] A. Each transform is one
 matrix product on flattened patches, and a Scan takes the patches in chunks, so that they stay in the cache.
 
-In the templates, `of_patch` is B^T and `of_products` is A^T. `templates` explains `turn`, `turns` and `each`.
+In the templates, `of_patch` is B^T and `of_products` is A^T. `templates` explains `exclusive`, `turns` and `each`.
 """
 
 import numpy as np

@@ -6,7 +6,16 @@ product, and the model then detects nothing. A bias in a separate Add is left al
 
 import onnx_ir as ir
 
-from ...engine.graphs.editing import add_node, add_weight, array_of, inputs_of, name_of, producer_of, redirect, tidy
+from ...engine.graphs.editing import (
+    add_node,
+    add_weight,
+    array_of,
+    inputs_of,
+    name_of,
+    producer_of,
+    redirect,
+    sort_and_prune,
+)
 
 
 def separate_biases(model: ir.Model) -> None:
@@ -26,4 +35,4 @@ def separate_biases(model: ir.Model) -> None:
         redirect(uses, biased)
         if result.is_graph_output():
             graph.outputs[graph.outputs.index(result)] = biased
-    tidy(model)
+    sort_and_prune(model)

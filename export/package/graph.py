@@ -15,9 +15,9 @@ from onnx_ir.passes.common import (
 )
 
 from ...engine.backends.interface import Features, Step
-from ...engine.bundle import Variant
+from ...engine.bundle import BundleAtPrecision
 from ...engine.graphs.cpu import TABLE, for_cpu
-from ...engine.graphs.editing import FLOAT, add_node, name_of, parse, tidy
+from ...engine.graphs.editing import FLOAT, add_node, name_of, parse, sort_and_prune
 from ...engine.graphs.lowering import at_precision, lower_backbone, lower_head
 from ...engine.graphs.plan import STANDARD
 from ...engine.graphs.pooling import use_standard_operators
@@ -174,7 +174,7 @@ def _detect(images: Traced, parts: Mapping[str, ir.Model], package: Package) -> 
     return detections(boxes, xp.concatenate(scores, 1), settings, package.width, package.height, package.max_detections)
 
 
-def _lowered(variant: Variant, pooling: str) -> dict[str, ir.Model]:
+def _lowered(variant: BundleAtPrecision, pooling: str) -> dict[str, ir.Model]:
     """Return the backbone and the head, lowered for this route of pooling."""
     if pooling == CPU:
         if variant.precision == "fp16":
@@ -194,7 +194,7 @@ def _lowered(variant: Variant, pooling: str) -> dict[str, ir.Model]:
     return parts
 
 
-def assemble(variant: Variant, package: Package, pooling: str = STANDARD) -> ir.Model:
+def assemble(variant: BundleAtPrecision, package: Package, pooling: str = STANDARD) -> ir.Model:
     """Return the whole detector as one model.
 
     `pooling` is STANDARD for any runtime, PLUGIN for TensorRT with diffdet's plugin, or CPU for ONNX Runtime.
@@ -214,7 +214,7 @@ def assemble(variant: Variant, package: Package, pooling: str = STANDARD) -> ir.
         producer_name="diffdet",
         metadata_props=package.metadata(variant.precision),
     )
-    tidy(model)
+    sort_and_prune(model)
     LiftConstantsToInitializersPass(size_limit=0)(model)
     DeduplicateInitializersPass()(model)
     RemoveUnusedOpsetsPass()(model)

@@ -10,7 +10,7 @@ from ...data.files import atomic_output
 from ...data.images import read_image, resize
 from ...data.simulation import radar_scene
 from ...engine.backends.onnxruntime import Session
-from ...engine.bundle import Bundle, Variant
+from ...engine.bundle import Bundle, BundleAtPrecision
 from ...engine.graphs.editing import serialise
 from ...engine.graphs.plan import PLUGIN, STANDARD
 from ...engine.settings import Settings
@@ -42,12 +42,12 @@ def _test_image(path: Path | None, width: int, height: int) -> np.ndarray:
     return resize(image, Resize(side, side))[:height, :width]
 
 
-def _self_test(variant: Variant, package: Package, image: np.ndarray) -> dict[str, bytes]:
+def _self_test(variant: BundleAtPrecision, package: Package, image: np.ndarray) -> dict[str, bytes]:
     """Return the files of the test input and its expected output.
 
     The expected output is always computed in FP32, so that a check against it shows what a lower precision loses.
     """
-    reference = Session(serialise(assemble(Variant(variant.bundle, "fp32"), package, CPU)))
+    reference = Session(serialise(assemble(BundleAtPrecision(variant.bundle, "fp32"), package, CPU)))
     images = as_input(image, package)
     expected = reference({INPUT: images})[OUTPUT]
     if not (expected[..., 4] > 0).any():
@@ -57,7 +57,7 @@ def _self_test(variant: Variant, package: Package, image: np.ndarray) -> dict[st
     return {TEST_INPUT: images.astype("<f4").tobytes(), EXPECTED_OUTPUT: expected.astype("<f4").tobytes()}
 
 
-def _files(variant: Variant, package: Package, pooling: str, test_image: np.ndarray) -> dict[str, bytes]:
+def _files(variant: BundleAtPrecision, package: Package, pooling: str, test_image: np.ndarray) -> dict[str, bytes]:
     """Return the content of each file by its path in the package, apart from the native libraries."""
     model = serialise(assemble(variant, package, pooling))
     needs_tensorrt = pooling == PLUGIN or (pooling != CPU and variant.precision != "fp32")
@@ -98,7 +98,7 @@ def _note_scaling(bundle: Bundle, package: Package) -> None:
 
 
 def write_package(
-    variant: Variant, package: Package, out: Path, pooling: str = STANDARD, test_image: Path | None = None
+    variant: BundleAtPrecision, package: Package, out: Path, pooling: str = STANDARD, test_image: Path | None = None
 ) -> None:
     """Write a package, either completely or not at all.
 

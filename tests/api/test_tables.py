@@ -49,7 +49,7 @@ def test_csv_agrees_with_json_and_geojson(cli, tmp_path):
     records = json.loads((out / "a.tif.json").read_text())["detections"]
     features = json.loads((out / "a.tif.geojson").read_text())["features"]
     for row, record, feature in zip(rows, records, features, strict=True):
-        assert [float(row[name]) for name in tables.BOX] == record["box"]
+        assert [float(row[name]) for name in tables.BOX_COLUMNS] == record["box"]
         assert [float(row[name]) for name in GROUND_FIELDS] == [feature["properties"][name] for name in GROUND_FIELDS]
         assert float(row["length_m"]) == pytest.approx(record["box"][2] / 2, abs=0.03)
     printed = parse(cli("detect", scene, tmp_path / "b.png", "--format", "csv")[1])

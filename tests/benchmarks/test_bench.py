@@ -54,11 +54,11 @@ def test_impossible_options(cli, options):
 def test_the_fastest_peer_of_the_same_precision_is_named(cli, calibrated, tmp_path, monkeypatch):
     detections = []
 
-    def measure_in_turns_double(calls, seconds):
+    def measure_interleaved_double(calls, seconds):
         detections.extend(call() for call in calls)
         return [timing.Timing(median, median, median, 1) for median in (4, 1, 8, 6, 2)]
 
-    monkeypatch.setattr(peer_timing, "measure_in_turns", measure_in_turns_double)
+    monkeypatch.setattr(peer_timing, "measure_interleaved", measure_interleaved_double)
     monkeypatch.setenv("CXX", "no-such-compiler")
     options = ["--backend", "onnxruntime", "--size", 128, "--boxes", 20, "--steps", 2, "--seconds", 0]
     chosen = ["--peers", "--peer-precision", "fp32,int8"]

@@ -45,7 +45,9 @@ def dataset(tmp_path):
 def test_a_sweep_equals_eval_and_runs_the_backbone_once_for_each_image(cli, dataset, calibrated, tmp_path, monkeypatch):
     runs, backbone = [], OnnxRuntimeBackend.backbone
     monkeypatch.setattr(OnnxRuntimeBackend, "backbone", lambda self, *args: runs.append(1) or backbone(self, *args))
-    monkeypatch.setattr(sweep, "measure_in_turns", lambda calls, *_, **__: [Timing(1, 1, 1, 3, 1, True)] * len(calls))
+    monkeypatch.setattr(
+        sweep, "measure_interleaved", lambda calls, *_, **__: [Timing(1, 1, 1, 3, 1, True)] * len(calls)
+    )
     grid = ["--steps", "2,1", "--boxes", "20,40", "--precision", "fp32,int8", "--model", calibrated]
     assert cli("report", dataset, "--out", tmp_path, *grid, *QUICK)[0] == 0
     assert len(runs) == 2 * 2 + 1  # and once for the picture

@@ -32,7 +32,7 @@ def test_percentiles_leave_out_the_warm_up(clock):
 
 
 def test_calls_take_turns_and_stop_once_stable(clock):
-    a, b = timing.measure_in_turns([clock.call("a", lambda: 0.02), clock.call("b", lambda: 0.03)], seconds=100)
+    a, b = timing.measure_interleaved([clock.call("a", lambda: 0.02), clock.call("b", lambda: 0.03)], seconds=100)
     assert "".join(clock.order) == "ab" * (1 + 20)
     assert (a.median, b.median, b.p10, b.runs) == pytest.approx((20, 30, 30, 20)) and a.stable and b.stable
 
@@ -43,15 +43,15 @@ def test_noise_takes_more_rounds_and_a_median_that_never_settles_is_marked(clock
     def calls(noise):
         return [clock.call(name, lambda: 0.05 * random.lognormal(0, noise)) for name in "abc"]
 
-    assert all(one.stable and 20 < one.runs < 500 for one in timing.measure_in_turns(calls(0.1), seconds=100))
+    assert all(one.stable and 20 < one.runs < 500 for one in timing.measure_interleaved(calls(0.1), seconds=100))
     start = clock.now
-    assert not any(one.stable for one in timing.measure_in_turns(calls(0.5), seconds=2))
+    assert not any(one.stable for one in timing.measure_interleaved(calls(0.5), seconds=2))
     assert 6 < clock.now - start < 7
 
 
 def test_one_call_alone_is_stable_or_not_by_its_spread(clock):
     random = np.random.default_rng(0)
-    (alone,) = timing.measure_in_turns([clock.call("a", lambda: random.uniform(0.02, 0.06))], seconds=2)
+    (alone,) = timing.measure_interleaved([clock.call("a", lambda: random.uniform(0.02, 0.06))], seconds=2)
     assert not alone.stable and alone.p10 < alone.median < alone.p90
 
 
@@ -64,7 +64,7 @@ def test_a_machine_whose_load_changes_does_not_reorder_close_calls(clock, seed):
         return lambda: seconds * load[int(clock.now)] * random.lognormal(0, 0.03)
 
     calls = [clock.call(steps, cost(0.05 + 0.0015 * steps)) for steps in (1, 2, 3, 4)]
-    medians = [one.median for one in timing.measure_in_turns(calls, seconds=10)]
+    medians = [one.median for one in timing.measure_interleaved(calls, seconds=10)]
     assert medians == sorted(medians)
 
 
@@ -73,5 +73,5 @@ def test_the_cost_of_changing_calls_is_not_timed(clock, cost, rewarm):
     def after_another():
         return cost * (5 if clock.order[-2:] in (["a", "b"], ["b", "a"]) else 1)
 
-    timings = timing.measure_in_turns([clock.call(name, after_another) for name in "ab"], 0, rewarm)
+    timings = timing.measure_interleaved([clock.call(name, after_another) for name in "ab"], 0, rewarm)
     assert [one.p99 for one in timings] == pytest.approx([1000 * cost] * 2)

@@ -13,7 +13,7 @@ from diffdet import Detector, DiffdetError
 from diffdet.calibration.observer import Observer
 from diffdet.data.drawing import write_picture
 from diffdet.data.simulation import radar_scene
-from diffdet.engine.bundle import GRAPHS, Bundle, Variant
+from diffdet.engine.bundle import GRAPHS, Bundle, BundleAtPrecision
 from diffdet.engine.graphs.editing import load
 from diffdet.engine.graphs.lowering import at_precision
 from diffdet.geometry import iou
@@ -56,7 +56,7 @@ def stretch(bundle, factors):
 @pytest.mark.parametrize("backend", ["onnxruntime", "simulator"])
 def test_int8_finds_ships_that_it_was_not_calibrated_on(calibrated, backend):
     assert finds_the_ships(calibrated, backend, "int8")
-    assert Variant(Bundle.open(calibrated), "int8").calibration.int8_share > 0.8
+    assert BundleAtPrecision(Bundle.open(calibrated), "int8").calibration.int8_share > 0.8
 
 
 def test_the_default_tolerance_is_met_with_most_of_the_model_in_int8(cli, bundle_copy, images, tmp_path):
@@ -68,7 +68,7 @@ def test_the_default_tolerance_is_met_with_most_of_the_model_in_int8(cli, bundle
 
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_tensorrts_graphs_are_symmetric_per_channel_and_spare_geometry(calibrated, graph):
-    model = ir.to_proto(at_precision(Variant(Bundle.open(calibrated), "int8").graphs(), "int8", {})[graph])
+    model = ir.to_proto(at_precision(BundleAtPrecision(Bundle.open(calibrated), "int8").graphs(), "int8", {})[graph])
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     producers = {name: node for node in model.graph.node for name in node.output}
     quantisers = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
@@ -87,7 +87,7 @@ def test_tensorrts_graphs_are_symmetric_per_channel_and_spare_geometry(calibrate
 
 
 def test_a_cpu_runs_integer_kernels_that_cannot_saturate(calibrated, tmp_path):
-    variant, results = Variant(Bundle.open(calibrated), "int8"), []
+    variant, results = BundleAtPrecision(Bundle.open(calibrated), "int8"), []
     for graph in GRAPHS:
         weights = onnx.load_from_string(variant.graph(graph, cpu=True)).graph.initializer
         int8_weights = [numpy_helper.to_array(tensor) for tensor in weights if tensor.data_type == TensorProto.INT8]

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from diffdet import Detector, DiffdetError, Video
 from diffdet.data.addresses import without_passwords
-from diffdet.data.drawing import encode
+from diffdet.data.drawing import encode_image
 from diffdet.data.levels import ReadOptions
 from diffdet.data.simulation import radar_scene
 from diffdet.data.video import network, video_writer
@@ -109,7 +109,7 @@ def rtsp(pieces):
 
 
 def motion_jpeg(count):
-    picture = encode(radar_scene(128, 128)[0], ".jpg")
+    picture = encode_image(radar_scene(128, 128)[0], ".jpg")
     part = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(picture), picture)
     return http([part] * count, OK + b"Content-Type: multipart/x-mixed-replace; boundary=frame\r\n")
 

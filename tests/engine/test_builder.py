@@ -13,7 +13,7 @@ from diffdet.data.files import user_cache
 from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend
 from diffdet.engine.backends.tensorrt.library import Library, library
 from diffdet.engine.backends.tensorrt.store import StoredEngines
-from diffdet.engine.bundle import GRAPHS, PROBE, Bundle, Variant
+from diffdet.engine.bundle import GRAPHS, PROBE, Bundle, BundleAtPrecision
 from diffdet.engine.checks import probe
 from diffdet.engine.cuda import driver
 from diffdet.engine.graphs.editing import add_weight, serialise
@@ -27,7 +27,7 @@ from support import assert_refused, needs
 
 
 def typed(precision):
-    return at_precision(Variant(Bundle.open(), "fp32").graphs(), precision, {})
+    return at_precision(BundleAtPrecision(Bundle.open(), "fp32").graphs(), precision, {})
 
 
 def lowered(graph, precision, route=STANDARD):

@@ -5,9 +5,9 @@ import onnx.parser
 import pytest
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend, Session
-from diffdet.engine.bundle import Bundle, Variant
+from diffdet.engine.bundle import Bundle, BundleAtPrecision
 from diffdet.engine.graphs import cpu
-from diffdet.engine.graphs.editing import load, parse, serialise, tidy
+from diffdet.engine.graphs.editing import load, parse, serialise, sort_and_prune
 from diffdet.engine.graphs.winograd import use_winograd
 from diffdet.geometry.diffusion import ddim_coefficients
 from onnx import numpy_helper
@@ -30,7 +30,7 @@ def test_winograd_gives_the_convolution_at_any_size(last, scanned):
     content = convolution(last)
     model = load(content)
     use_winograd(model, scanned)
-    tidy(model)
+    sort_and_prune(model)
     assert not any(node.op_type == "Conv" for node in model.graph)
     direct, fast = Session(content), Session(serialise(model))
     for batch, height, width in [(1, 1, 1), (1, 8, 4), (2, 7, 10), (3, 25, 38)]:  # the last pads a second chunk
@@ -49,7 +49,7 @@ def test_winograd_leaves_other_convolutions(attributes):
 
 @pytest.fixture(scope="module")
 def graphs():
-    stored = Variant(Bundle.open(), "fp32").graphs()
+    stored = BundleAtPrecision(Bundle.open(), "fp32").graphs()
     return stored, cpu.for_cpu(stored)
 
 
@@ -97,7 +97,7 @@ def test_the_maps_lie_in_a_table_that_the_next_image_leaves_alone(backends):
 
 
 def test_the_int8_graphs_give_what_the_stored_ones_do(calibrated):
-    stored = Variant(Bundle.open(calibrated), "int8").graphs(cpu=True)
+    stored = BundleAtPrecision(Bundle.open(calibrated), "int8").graphs(cpu=True)
     lowered = cpu.for_cpu(stored)
     assert any(node.op_type == "SpaceToDepth" for node in parse(lowered["backbone"]).graph)
     plain, fast = OnnxRuntimeBackend.of(stored), OnnxRuntimeBackend.of(lowered)

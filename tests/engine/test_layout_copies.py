@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 from diffdet.data.simulation import radar_scene
 from diffdet.engine.backends.onnxruntime import Session
-from diffdet.engine.bundle import Bundle, Variant
+from diffdet.engine.bundle import Bundle, BundleAtPrecision
 from diffdet.engine.graphs.editing import add_weight, load, serialise
 from diffdet.engine.graphs.layout import drop_output_transposes
 from diffdet.engine.graphs.lowering import lower_head
@@ -18,7 +18,7 @@ IMAGE = {"image": radar_scene(96, 128)[0][None], "size": np.float32([[96, 128]])
 
 @pytest.fixture(scope="module")
 def graphs():
-    return Variant(Bundle.open(), "fp32").graphs()
+    return BundleAtPrecision(Bundle.open(), "fp32").graphs()
 
 
 def test_maps_without_their_transposes_are_channels_first(graphs):

@@ -2,7 +2,7 @@ import onnx
 import pytest
 from diffdet import Detector, DiffdetError
 from diffdet.data.simulation import radar_scene
-from diffdet.engine.bundle import BUILTIN, GRAPHS, Bundle, Variant
+from diffdet.engine.bundle import BUILTIN, GRAPHS, Bundle, BundleAtPrecision
 from diffdet.errors import installed
 from diffdet.export import bundling, graphs
 from diffdet.export.operators import unsupported
@@ -25,7 +25,7 @@ def test_export_then_move_then_detect_at_other_shapes(cli, tmp_path):
 def test_graphs_that_disagree_with_pytorch_are_not_written(tmp_path, monkeypatch):
     model = Checkpoint.read(BUILTIN).model
     model.stages[-1].classify[-1].bias.data += 1
-    monkeypatch.setattr(graphs, "export_graphs", lambda *_: Variant(Bundle.open(), "fp32").graphs())
+    monkeypatch.setattr(graphs, "export_graphs", lambda *_: BundleAtPrecision(Bundle.open(), "fp32").graphs())
     with pytest.raises(DiffdetError, match=r"disagrees.*scores"):
         bundling.export_model(model, tmp_path / "bundle")
     assert not list(tmp_path.iterdir())

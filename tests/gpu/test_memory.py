@@ -20,7 +20,7 @@ def test_opening_and_closing_leaks_no_gpu_memory(backend):
         for _ in range(cycles):
             with Detector(None, backend, "fp16") as detector:
                 detector(scene)
-        with long_lived.sampler.turn():
+        with long_lived.sampler.exclusive():
             return driver.memory_in_use()
 
     before = memory_after(3)

@@ -63,7 +63,7 @@ def test_resnet_101_for_lvis_says_that_it_uses_the_published_settings(cli, tmp_p
     (tmp_path / "names.txt").write_text("only-one\n")
     code, _, err = cli("export", tmp_path / "their.pth", "--out", tmp_path / "out", "--classes", tmp_path / "names.txt")
     assert "diffusiondet on resnet101, 3 classes, 500 boxes, size 1333 x 800" in err and "published" in err
-    assert code == 2 and "1 class names" in err and not (tmp_path / "out").exists()
+    assert code == 2 and "1 class name," in err and not (tmp_path / "out").exists()
 
 
 def test_a_sparse_rcnn_without_settings_is_read_from_its_shapes(read, monkeypatch):

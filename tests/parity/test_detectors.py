@@ -12,7 +12,7 @@ from diffdet import Detector, DiffdetError
 from diffdet.data.images import read_image, resize
 from diffdet.engine.backends.onnxruntime import OnnxRuntimeBackend, Session
 from diffdet.engine.backends.selection import open_backend
-from diffdet.engine.bundle import Bundle, Variant
+from diffdet.engine.bundle import Bundle, BundleAtPrecision
 from diffdet.engine.graphs.cutting import cut_at_poolings
 from diffdet.engine.graphs.editing import load, serialise
 from diffdet.engine.graphs.plan import Pooling
@@ -208,7 +208,7 @@ def test_recordings_through_the_one_file_detector(case, runs):
             Settings(bundle.manifest, pooled, noise.shape[1]), width, height, 1, pooled * noise.shape[1]
         )
         vars(package.settings).update(noise=noise, coefficients=ddim_coefficients(steps)[:pooled])
-        (rows,) = run_package(serialise(assemble(Variant(bundle, "fp32"), package)), [image])
+        (rows,) = run_package(serialise(assemble(BundleAtPrecision(bundle, "fp32"), package)), [image])
         # In the resized image's pixels, since the two axes' scales differ and the file may have swapped w and h.
         scale = [width / case.image.shape[1], height / case.image.shape[0]]
         resized = {**recording, "det_boxes": as_boxes(recording["det_boxes"]) * [*scale, *scale, 1]}

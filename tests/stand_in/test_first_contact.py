@@ -43,7 +43,7 @@ def real_rtx(gpu, monkeypatch):
     ],
 )
 def test_a_tensorrt_that_cannot_run_is_not_chosen_and_says_why(gpu, real_rtx, warnings, machine, cause):
-    assert library.obstacle() is None
+    assert library.unavailable_reason() is None
     gpu.become(**machine)
     with pytest.raises(DiffdetError, match=cause) as refusal:
         Detector(backend="tensorrt")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from diffdet import Detector, DiffdetError
-from diffdet.benchmarks.peer_timing import InRunner
+from diffdet.benchmarks.peer_timing import BackendPeer
 from diffdet.benchmarks.sweeping import sweep
 from diffdet.data.files import user_cache
 from diffdet.data.simulation import radar_scene
@@ -197,7 +197,7 @@ def test_more_boxes_than_the_profile_builds_larger_engines(gpu, reference, bundl
 
 
 def test_the_peer_of_standard_operators_gives_our_detections(gpu, reference):
-    peer = InRunner(TensorRtBackend(Bundle.open(), "fp32", STANDARD), reference.settings(**QUICK))
+    peer = BackendPeer(TensorRtBackend(Bundle.open(), "fp32", STANDARD), reference.settings(**QUICK))
     gpu.take_calls()
     assert_same(peer(SCENES[0]), reference(SCENES[0], **QUICK))
     peer.sampler.close()
@@ -273,7 +273,7 @@ class CudaArray:
     """An image in the stand-in's device memory, which describes itself as torch and CuPy do."""
 
     def __init__(self, detector, pixels, window=np.s_[:]):
-        with detector.sampler.turn():
+        with detector.sampler.exclusive():
             self._buffer = detector.sampler.backend.cuda.empty(pixels.shape, np.uint8)
         self.pixels = tensorrt_double.view(self._buffer.address, pixels.shape)
         self.pixels[...] = pixels

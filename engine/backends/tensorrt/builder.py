@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ....errors import DiffdetError, first_line
 from ....geometry.resize import STRIDE
-from ...bundle import Bundle, Variant
+from ...bundle import Bundle, BundleAtPrecision
 from ...cuda import driver
 from ...cuda.tuning import fusing_is_allowed
 from ...graphs.editing import array_of, serialise
@@ -75,10 +75,10 @@ def build(bundle: Bundle, precision: str, profile: Profile, route: str | None = 
     trt, gpu = library(), driver.first_gpu()
     if not trt.rtx and not gpu:
         raise DiffdetError(f"{trt.name} needs a GPU to build engines, and none was found; build on the target")
-    reason = trt.obstacle(gpu) if gpu else None
+    reason = trt.unavailable_reason(gpu) if gpu else None
     if reason:
         raise DiffdetError(reason)
-    variant = Variant(bundle, precision)
+    variant = BundleAtPrecision(bundle, precision)
     models = at_precision(variant.graphs(), precision, variant.fp32_tensors)
     if trt.rtx and precision == "int8":
         log.warning("%s moves more bytes in int8 than in fp16, and is likely to be slower; prefer fp16", trt.name)

@@ -69,7 +69,7 @@ class Library:
         matches = (re.fullmatch(pattern, package.name or "") for package in metadata.distributions())
         return max((int(match[1]) for match in matches if match), default=None)
 
-    def obstacle(self, gpu: driver.Gpu) -> str | None:
+    def unavailable_reason(self, gpu: driver.Gpu) -> str | None:
         """Return why this TensorRT cannot run on the GPU and its driver, with the remedy, or None if it can."""
         if self.cuda_major and self.cuda_major > gpu.cuda_version[0]:
             extra = "tensorrt-rtx-cu12" if self.rtx else "tensorrt-cu12"
@@ -210,12 +210,12 @@ def library() -> Library:
     return trt
 
 
-def obstacle() -> str | None:
+def unavailable_reason() -> str | None:
     """Return why the `tensorrt` back end cannot run on this machine, with the remedy, or None if it can."""
     gpu = driver.first_gpu()
     if not gpu:
         return "the tensorrt back end needs an NVIDIA GPU, and none was found; use onnxruntime"
     try:
-        return library().obstacle(gpu) or driver.why_no_kernels(gpu)
+        return library().unavailable_reason(gpu) or driver.why_no_kernels(gpu)
     except DiffdetError as error:
         return str(error)

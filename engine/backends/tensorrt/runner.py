@@ -1,7 +1,7 @@
 """The `tensorrt` back end."""
 
 from ....errors import DiffdetError, installed
-from ...bundle import GRAPHS, PROBE, Bundle, Variant
+from ...bundle import GRAPHS, PROBE, Bundle, BundleAtPrecision
 from ...checks import probe
 from ...cuda import driver, tuning
 from ...cuda.bindings_calls import BindingsCalls
@@ -106,7 +106,7 @@ class TensorRtBackend(Backend):
         return tuning.fused_is_better(lambda: self._probe(fused), milliseconds)
 
     def _probe(self, engines: LoadedEngines) -> None:
-        simulated_errors = Variant(self._bundle, self.precision).probe_errors
+        simulated_errors = BundleAtPrecision(self._bundle, self.precision).probe_errors
         subject = f"the {self.precision} engine on {self.device}"
         probe.check(EngineGraphs(engines), self._bundle.read(PROBE), self.precision, subject, simulated_errors)
 

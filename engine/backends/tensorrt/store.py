@@ -12,7 +12,7 @@ from filelock import FileLock
 from ....data.files import write_bytes, write_json
 from ....errors import plural
 from ....geometry.resize import padded
-from ...bundle import Bundle, Variant, digest, read_checked
+from ...bundle import Bundle, BundleAtPrecision, digest, read_checked
 from ...checks import probe
 from ...cuda import driver
 from ...graphs.plan import KERNEL, PLUGIN, Pooling
@@ -80,7 +80,9 @@ class EngineMetadata:
         if route is None:
             route = PLUGIN if trt.plugin_version else KERNEL
         plugin = trt.plugin_version if route == PLUGIN else None
-        return cls(Variant(bundle, precision).key, precision, trt.name, route, plugin, driver.gpu_name(), profile)
+        return cls(
+            BundleAtPrecision(bundle, precision).key, precision, trt.name, route, plugin, driver.gpu_name(), profile
+        )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "EngineMetadata":
