@@ -24,7 +24,7 @@ from label_files import (
     read_one,
     run_lengths,
 )
-from pycocotools.mask import encode_image
+from pycocotools.mask import encode
 
 ROTATED = {"bbox": [*BOX[:4], -math.degrees(BOX[4])]}
 LAYOUTS = {
@@ -77,7 +77,7 @@ def test_a_box_without_an_angle_is_upright(tmp_path, writer):
 
 @pytest.mark.parametrize("compressed", [False, True])
 def test_a_mask_gives_the_smallest_rectangle_round_it(tmp_path, compressed):
-    counts = encode_image(np.asfortranarray(MASK))["counts"].decode() if compressed else run_lengths(MASK.T.ravel())
+    counts = encode(np.asfortranarray(MASK))["counts"].decode() if compressed else run_lengths(MASK.T.ravel())
     assert_mask_gives_the_ship(
         tmp_path, {"a.json": coco(bbox=BBOX, segmentation={"size": [100, 200], "counts": counts})}
     )
