@@ -1,5 +1,6 @@
 """The manual's commands and Python examples run, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import shutil
@@ -7,8 +8,10 @@ from pathlib import Path
 
 import pytest
 from diffdet.cli import build_parser
+from diffdet.data.labels import read_dataset
 from diffdet.data.simulation import radar_scene
 from diffdet.data.video import video_writer
+from diffdet.geometry.boxes import to_xyxy
 from support import write_dataset, write_geotiff
 
 ROOT = Path(__file__).parents[1]
@@ -51,6 +54,23 @@ SHORTENED = {
 }
 
 
+def write_other_datasets():
+    """The images of dataset/val again: as a split of a YOLO dataset, and with a COCO file."""
+    samples = read_dataset(Path("dataset/val"))
+    shutil.copytree("dataset/val/images", "val2017")
+    shutil.copytree("dataset/val/images", "yolo/images")
+    Path("yolo/labels").mkdir()
+    Path("dataset/data.yaml").write_text("path: ../yolo\ntest: images\nnames: [ship]\n")
+    coco = {"categories": [{"id": 1, "name": "ship"}], "images": [], "annotations": []}
+    for number, sample in enumerate(samples):
+        (box,) = to_xyxy(sample.boxes)
+        centre, size = (box[:2] + box[2:]) / 2, box[2:] - box[:2]
+        Path(f"yolo/labels/{sample.image.stem}.txt").write_text("0 {} {} {} {}\n".format(*centre / 128, *size / 128))
+        coco["images"].append({"id": number, "file_name": sample.image.name, "width": 128, "height": 128})
+        coco["annotations"].append({"id": number, "image_id": number, "category_id": 1, "bbox": [*box[:2], *size]})
+    Path("instances_val2017.json").write_text(json.dumps(coco))
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(command, cli, request, tmp_path, monkeypatch):
     arguments = shlex.split(command)[1:]
@@ -66,6 +86,10 @@ def test_commands(command, cli, request, tmp_path, monkeypatch):
     shutil.copytree("dataset/train/images", "images")
     shutil.copytree("dataset/val/images", "demo")
     Path("demo/0.png").rename("demo/scene.png")
+    write_other_datasets()
+    if arguments[0] != "train":
+        Path("run").mkdir()
+        shutil.copy("bundle/model.safetensors", "run")
     write_geotiff(tmp_path / "scene.tif", radar_scene(128, 256)[0][..., [0] * 4].astype("uint16") * 8)
     with video_writer(tmp_path / "flight.mp4", 10) as add:
         add(radar_scene(128, 128)[0])

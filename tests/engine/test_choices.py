@@ -26,11 +26,12 @@ def detector():
 @pytest.mark.parametrize("tile", [0, 128])
 def test_chosen_classes_are_those_of_the_whole_result(detector, tile):
     options = {"score": 0, "tile": tile, **QUICK}
-    all_classes = detector(SCENE, **options)
+    scene = np.hstack([SCENE[:, :128], 255 - SCENE[:, 128:]])  # a bright sea draws guesses of the other classes
+    all_classes = detector(scene, **options)
     expected = all_classes[all_classes.labels != 0]
     assert len(expected) < len(all_classes)
-    assert_same(detector(SCENE, classes=[" Person", 2, "3"], **options), expected)
-    assert_same(next(detector.steps(SCENE, classes="ship", **options)), all_classes[all_classes.labels == 0])
+    assert_same(detector(scene, classes=[" Person", 2, "3"], **options), expected)
+    assert_same(next(detector.steps(scene, classes="ship", **options)), all_classes[all_classes.labels == 0])
 
 
 def test_detections_are_indexed_and_iterated(detector):
