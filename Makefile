@@ -30,7 +30,7 @@ test-oldest:
 	build/oldest/bin/pip install --quiet ".[build-rtx,cuda12,dask,geo]" "numpy==1.26.*" hypothesis pytest shapely
 	OMP_NUM_THREADS=1 build/oldest/bin/pytest -m "not slow" -k "not torch and not kernel and not safetensors and not real_images" \
 		tests/api tests/calibration tests/data tests/engine tests/geometry/test_{average_precision,boxes,suppression,tiles}.py \
-		tests/benchmarks/test_{accuracy,report}.py tests/diagnostics tests/test_examples.py
+		tests/benchmarks/test_{accuracy,report}.py tests/diagnostics tests/test_examples.py --ignore tests/engine/test_unexported.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

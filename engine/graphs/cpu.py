@@ -9,7 +9,7 @@ from ..bundle import digest
 TABLE = "table"
 """The name of the lowered head's extra input: every cell of every feature map, (cells, channels), finest map first."""
 
-_VERSION = 5  # Part of the cache key. Raise it whenever the output of `cpu_lowering` changes.
+_VERSION = 6  # Part of the cache key. Raise it whenever the output of `cpu_lowering` changes.
 _MAX_CACHED_BYTES = 32 << 20  # A larger graph takes so long to load that importing onnx adds little.
 
 

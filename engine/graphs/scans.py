@@ -1,6 +1,6 @@
 """Rewrites the head's dynamic filters and attention as Scans over chunks of boxes, which fit in a CPU's cache.
 
-`templates` explains the tensor names `exclusive`, `turns` and `each`. A tensor named `*_dealt` has been reshaped into
+`templates` explains the tensor names `turn`, `turns` and `each`. A tensor named `*_dealt` has been reshaped into
 chunks, (turns, each, ...).
 """
 

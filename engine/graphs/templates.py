@@ -1,7 +1,7 @@
 """Adds nodes to a graph from templates, which are functions in ONNX's text form.
 
 Several templates use a Scan to work through their rows in chunks. Their tensors' names call one iteration of the
-Scan a `exclusive`, the number of iterations `turns`, and the number of rows in a chunk `each`.
+Scan a `turn`, the number of iterations `turns`, and the number of rows in a chunk `each`.
 """
 
 from collections.abc import Sequence

@@ -3,7 +3,7 @@
 A patch d of 6 x 6 cells and a filter g give the output tile A^T [(G g G^T) * (B^T d B)] A. Each transform is one
 matrix product on flattened patches, and a Scan takes the patches in chunks, so that they stay in the cache.
 
-In the templates, `of_patch` is B^T and `of_products` is A^T. `templates` explains `exclusive`, `turns` and `each`.
+In the templates, `of_patch` is B^T and `of_products` is A^T. `templates` explains `turn`, `turns` and `each`.
 """
 
 import numpy as np
@@ -31,7 +31,8 @@ _CONVOLVE = """(cells, of_patch, filters, of_products, bias) => (result) {
 
     # Pad the map to whole tiles with a margin of one, and see it as a table of cells. Its size is read after that,
     # since ONNX Runtime would convert the map's layout a second time just to read its shape.
-    margins = Constant<value_ints = [0, 1, 1, 0, 0, 4, 4, 0]>()
+    # The margins are a tensor, as ONNX Runtime 1.23 does not take `value_ints` for the pads of a Pad in a function.
+    margins = Constant<value = int64[8] {0, 1, 1, 0, 0, 4, 4, 0}>()
     padded = Pad(cells, margins)
     table = Flatten<axis = 3>(padded)
     shape = Shape(padded)
