@@ -14,7 +14,7 @@ from .tracer import Traced
 
 MAX_TOP_K = 3840
 """The largest K of TensorRT's TopK, and so the largest number of candidates that reach NMS."""
-ROUNDS, RIVALS, PASSES = 4, 8, 4
+ROUNDS, RIVALS, PASSES = 5, 8, 4
 """NMS runs ROUNDS rounds. Each compares a box with RIVALS better boxes, and then suppresses in PASSES passes."""
 _ROUNDS_ACROSS_CLASSES = 2  # Fewer are enough, since NMS within each class has removed most boxes.
 
