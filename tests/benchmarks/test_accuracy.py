@@ -62,7 +62,7 @@ def test_labels_are_checked_before_any_inference(cli, tmp_path, monkeypatch):
     assert_refused(cli("eval", tmp_path), "2.txt, line 2")
 
 
-@pytest.mark.parametrize(("name", "least"), [("ssdd", 90), ("hit_uav", 65)])
+@pytest.mark.parametrize(("name", "least"), [("ssdd", 93), ("hit_uav", 71)])
 def test_the_built_in_model_on_real_images(shared, name, least):
     assert ap50(Detector(backend="onnxruntime"), read_dataset(shared / "data" / name)) >= least
 
