@@ -15,7 +15,7 @@ from ..sampling import Job
 
 CONDITIONS = "conditions"
 """The name of ReDiffDet's conditional boxes. The backbone's other outputs are feature maps."""
-INT8_MAP_ERROR = 0.25
+INT8_MAP_ERROR = 0.2
 """The relative L2 error beyond which INT8 has ruined a feature map."""
 
 _BEST_CONDITIONS = 16  # this many of the best conditional boxes must reappear, in any order
