@@ -86,7 +86,8 @@ def test_commands(command, cli, request, tmp_path, monkeypatch):
     shutil.copytree("dataset/train/images", "images")
     shutil.copytree("dataset/val/images", "demo")
     Path("demo/0.png").rename("demo/scene.png")
-    write_other_datasets()
+    if re.search(r"data\.yaml|val2017", command):
+        write_other_datasets()
     if arguments[0] != "train":
         Path("run").mkdir()
         shutil.copy("bundle/model.safetensors", "run")

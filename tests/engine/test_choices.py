@@ -35,7 +35,7 @@ def test_chosen_classes_are_those_of_the_whole_result(detector, tile):
 
 
 def test_detections_are_indexed_and_iterated(detector):
-    found = detector(SCENE, score=0, **QUICK)
+    found = detector(radar_scene()[0], score=0, **QUICK)
     expected = list(zip(found.names, found.scores.tolist(), strict=True))
     assert [(detection.name, detection.score) for detection in found] == expected
     np.testing.assert_array_equal(found[-1].corners, found.corners[-1])
